@@ -1,0 +1,102 @@
+"""Stand-ins for libcuda and libnccl, so that the NCCL backend can be tested without a GPU.
+
+Start a process with `environment()`, and steer it from inside with `control`.
+See docs/stand-ins.md.
+"""
+
+import fcntl
+import functools
+import hashlib
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+SOURCES = Path(__file__).resolve().parent
+LIBCUDA = "libcuda.so.1"
+LIBNCCL = "libnccl.so.2"
+C_FLAGS = ("-std=c11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Wno-missing-field-initializers")
+
+_CACHE = SOURCES.parents[1] / "build" / "standins"
+_LIBRARY_FLAGS = ("-O2", "-ftree-vectorize", "-g", "-shared", "-fPIC", "-fvisibility=hidden")
+
+
+@functools.cache
+def build() -> Path:
+    """Return the directory that holds both libraries, compiling them if the sources changed."""
+    digest = hashlib.sha256(repr((C_FLAGS, _LIBRARY_FLAGS)).encode())
+    for path in sorted([*SOURCES.glob("*/*.[ch]"), *SOURCES.glob("*/*.def")]):
+        digest.update(path.read_bytes())
+    directory = _CACHE / digest.hexdigest()[:16]
+    directory.mkdir(parents=True, exist_ok=True)
+    finished = directory / "finished"
+    with open(directory / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not finished.exists():
+            _compile("cuda", directory / LIBCUDA, "-ldl")
+            _compile("nccl", directory / LIBNCCL, directory / LIBCUDA, "-Wl,-rpath,$ORIGIN", "-lm")
+            finished.touch()
+    return directory
+
+
+def _compile(folder: str, library: Path, *linked: str | Path) -> None:
+    sources = sorted((SOURCES / folder).glob("*.c"))
+    naming = ["-o", library, f"-Wl,-soname,{library.name}", "-Wl,-Bsymbolic-functions"]
+    command = ["cc", *C_FLAGS, *_LIBRARY_FLAGS, "-pthread", *naming, *sources, *linked]
+    subprocess.run(command, check=True)
+
+
+def environment(
+    *,
+    devices: int = 8,
+    nccl_version: str | int | None = None,
+    seed: int | None = None,
+    max_delay_us: int = 200,
+    noop: bool = False,
+    patience: float = 5.0,
+    fail: Mapping[str, tuple[int | None, int]] | None = None,
+) -> dict[str, str]:
+    """Return the extra variables that put a process and its descendants on the stand-ins.
+
+    `nccl_version` is like "2.19", "2.27.5" or 22705; the default is the newest. `seed` (default:
+    `STANDIN_SEED`, or 0) picks the delays, each shorter than `max_delay_us`. With `noop`, NCCL
+    operations and copies do nothing. A call that is stuck behind a collective or a graph for
+    `patience` seconds is a violation. `fail` maps calls to the `(code, after)` of `control.fail`.
+    """
+    directory = build()
+    preloaded = [str(directory / LIBCUDA), str(directory / LIBNCCL)]
+    # The loader splits LD_PRELOAD at spaces and has no way to quote them.
+    if " " in str(directory):
+        preloaded = [LIBCUDA, LIBNCCL]
+    inherited = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    failures = [f"{call}:{code or 0}:{after}" for call, (code, after) in (fail or {}).items()]
+    return {
+        "LD_PRELOAD": ":".join(dict.fromkeys(inherited + preloaded)),
+        "LD_LIBRARY_PATH": ":".join(filter(None, [str(directory), os.getenv("LD_LIBRARY_PATH")])),
+        "STANDIN_DEVICES": str(devices),
+        "STANDIN_NCCL_VERSION": str(_version_code(nccl_version)),
+        "STANDIN_SEED": os.environ.get("STANDIN_SEED", "0") if seed is None else str(seed),
+        "STANDIN_MAX_DELAY_US": str(max_delay_us),
+        "STANDIN_NOOP": str(int(noop)),
+        "STANDIN_PATIENCE_MS": str(round(patience * 1000)),
+        "STANDIN_FAIL": ",".join(failures),
+    }
+
+
+def _version_code(version: str | int | None) -> int:
+    if not isinstance(version, str):
+        return version or 0
+    major, minor, patch = map(int, [*version.split("."), "0"][:3])
+    return major * 10000 + minor * 100 + patch
+
+
+def nvidia_include_dirs() -> list[Path]:
+    """Return the include directories of NVIDIA's installed wheels, with nccl.h and cuda.h."""
+    roots = [Path(entry) / "nvidia" for entry in sys.path]
+    patterns = ["*/include", "*/include/cccl", "*/cccl/include"]
+    found = sorted({path for root in roots for pattern in patterns for path in root.glob(pattern)})
+    for header, wheel in [("nccl.h", "nvidia-nccl-cu13"), ("cuda.h", "nvidia-cuda-runtime")]:
+        if not any((directory / header).exists() for directory in found):
+            raise FileNotFoundError(f"{header} was not found: install {wheel}")
+    return found

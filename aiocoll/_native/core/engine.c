@@ -1,0 +1,332 @@
+#include "engine.h"
+
+#include <sys/eventfd.h>
+
+void engine_call_service(Engine *engine) { eventfd_write(engine->options.service_fd, 1); }
+
+void engine_report(Engine *engine, const char *what, int64_t code) {
+    if (engine->trouble.what)
+        return;
+    engine->trouble.what = what;
+    engine->trouble.code = code;
+    engine_call_service(engine);
+}
+
+static void wake_monitor(Engine *engine) { log_ring(&engine->log, engine->log.rank); }
+
+void engine_finish(Engine *engine, Op *op, Outcome outcome) {
+    *(op->earlier ? &op->earlier->later : &engine->oldest) = op->later;
+    *(op->later ? &op->later->earlier : &engine->newest) = op->earlier;
+    engine->unfinished--;
+    engine->eager -= op->eager;
+    if (call_is_collective(op->call)) {
+        op->scope->unfinished--;
+        op->scope->unfinished_bulk -= (op->call->flags & CALL_BULK) != 0;
+    }
+    if (op->has_turn)
+        op->scope->turns_done++;
+    if (engine->backend->release)
+        engine->backend->release(engine->backend, op);
+    op->outcome = outcome;
+    bool failed = outcome != OUTCOME_SUCCESS;
+    if ((failed && !engine->failed.first) || (engine->leaving && !engine->unfinished))
+        engine_call_service(engine);
+    queue_push(failed ? &engine->failed : &engine->succeeded, op);
+    latch_advance(&op->latch, STAGE_DONE);
+}
+
+void engine_complete(Engine *engine, Op *op) {
+    engine_lock(engine);
+    /* A rank that fails says so in the log before it lets go of its buffers or aborts its
+     * kernels. So if the log is clean now, everything that we read was sound. */
+    atomic_thread_fence(memory_order_seq_cst);
+    engine_advance(engine);
+    engine_finish(engine, op, engine->broken ? OUTCOME_BROKEN : OUTCOME_SUCCESS);
+    engine_unlock(engine);
+}
+
+static void start_batch(Engine *engine, OpQueue batch) {
+    /* Nobody watches for this stage, so there is nobody to tell. */
+    for (Op *op = batch.first; op; op = op->next)
+        atomic_store_explicit(&op->latch.stage, STAGE_MATCHED, memory_order_relaxed);
+    engine->backend->start(engine->backend, batch);
+}
+
+/* Matched work is left to the backend, which knows when its buffers are quiet. */
+static void fail_unmatched(Engine *engine) {
+    engine->broken = true;
+    matcher_clear(&engine->matcher);
+    engine->posted.first = NULL;
+    for (Entry *entry; (entry = engine->outbox); entry_release(entry))
+        engine->outbox = entry->next;
+    for (Op *op = engine->oldest, *later; op; op = later) {
+        later = op->later;
+        if (latch_stage(&op->latch) == STAGE_UNMATCHED)
+            engine_finish(engine, op, OUTCOME_BROKEN);
+    }
+    wake_monitor(engine);
+    engine_call_service(engine);
+}
+
+static void flush_outbox(Engine *engine) {
+    for (Entry *entry; (entry = engine->outbox) && log_append(&engine->log, entry);) {
+        engine->outbox = entry->next;
+        entry_release(entry);
+    }
+}
+
+static void read_log(Engine *engine) {
+    Matcher *matcher = &engine->matcher;
+    for (Entry *entry; !engine->broken && (entry = log_read(&engine->log));) {
+        if (entry->header.type == ENTRY_CALLS && entry->header.rank == engine->log.rank)
+            entry->ops = queue_pop(&engine->posted);
+        matcher_feed(matcher, entry);
+        if (entry->header.type == ENTRY_LEAVE && engine->options.direct)
+            engine_call_service(engine);
+        entry_release(entry);
+        for (Op *op; (op = queue_pop(&matcher->concluded));)
+            engine_finish(engine, op, op->outcome);
+        if (matcher->matched.first) {
+            start_batch(engine, matcher->matched);
+            matcher->matched.first = NULL;
+        }
+        if (matcher->fault)
+            fail_unmatched(engine);
+    }
+}
+
+void engine_advance(Engine *engine) {
+    read_log(engine);
+    if (engine->outbox) {
+        flush_outbox(engine);
+        read_log(engine);
+    }
+}
+
+void engine_listen(Engine *engine) {
+    bool urgent = engine->eager || engine->leaving || engine->outbox;
+    log_listen(&engine->log, urgent ? LISTEN_WAITING : LISTEN_DOZING);
+    engine_advance(engine);
+}
+
+static void post(Engine *engine, Entry *entry) {
+    entry->next = NULL;
+    *(engine->outbox ? &engine->outbox_last->next : &engine->outbox) = entry;
+    engine->outbox_last = entry;
+    flush_outbox(engine);
+}
+
+void engine_break(Engine *engine, Entry *farewell) {
+    farewell->header.scope.members = ranks_all(engine->log.size);
+    /* It overtakes the outbox, and is read back at once: there is never a second. */
+    if (!engine->broken)
+        log_append(&engine->log, farewell);
+    entry_release(farewell);
+    read_log(engine);
+}
+
+void engine_post_about(Engine *engine, EntryType type, const Op *op) {
+    Entry *entry = entry_with_text(type, engine->log.rank, "", 0);
+    entry->header.scope = op->scope->name;
+    entry->header.id = op->id;
+    entry->header.subject = call_is_collective(op->call) ? NO_PEER : (uint16_t)op->call->peer;
+    post(engine, entry);
+}
+
+/* Copies the calls into one entry, with the inputs that the backend wants to ride along. */
+static Entry *pack(Engine *engine, Op *first, uint64_t bytes, unsigned count) {
+    uint64_t most = bytes;
+    for (Op *op = first; op; op = op->sibling)
+        if (op->input.bytes <= MAX_INLINE_BYTES)
+            most += round_up(op->input.bytes, 8);
+    most = min_u64(most, MAX_ENTRY_BYTES);
+
+    Entry *entry = entry_new(most);
+    Call *call = entry_first_call(entry);
+    uint8_t bulk = 0;
+    for (Op *op = first; op; op = op->sibling, call = call_next(call)) {
+        op->call = memcpy(call, op->call, op->call->bytes);
+        op->entry = entry_retain(entry);
+        uint64_t extra = round_up(op->input.bytes, 8);
+        bool room = op->input.bytes <= MAX_INLINE_BYTES && bytes + extra <= most;
+        if (engine->backend->describe(engine->backend, op, room)) {
+            view_read(&op->input, 0, (char *)call + call->bytes, op->input.bytes);
+            call->flags |= CALL_INLINE;
+            call->bytes += (uint32_t)extra;
+            bytes += extra;
+        }
+        if (call_is_collective(call)) {
+            call->flags |= bulk;
+            bulk = call->flags & CALL_BULK;
+        }
+    }
+    entry->header = (EntryHeader){.bytes = (uint32_t)bytes,
+                                  .type = ENTRY_CALLS,
+                                  .rank = (uint8_t)engine->log.rank,
+                                  .count = (uint16_t)count,
+                                  .id = engine->next_id,
+                                  .scope = first->scope->name};
+    return entry;
+}
+
+static void enlist(Engine *engine, Op *op) {
+    op->id = engine->next_id++;
+    op->earlier = engine->newest;
+    *(engine->newest ? &engine->newest->later : &engine->oldest) = op;
+    engine->newest = op;
+    engine->unfinished++;
+    engine->eager += op->eager;
+    if (call_is_collective(op->call)) {
+        op->scope->unfinished++;
+        op->scope->unfinished_bulk += (op->call->flags & CALL_BULK) != 0;
+    }
+    if (op->deadline < engine->next_deadline) {
+        engine->next_deadline = op->deadline;
+        if (op->deadline < engine->monitor_wakes_at)
+            wake_monitor(engine);
+    }
+}
+
+/* Without matching, the other ranks are taken to have made the same call. */
+static void start_directly(Engine *engine, Op *first) {
+    OpQueue batch = {0};
+    int size = engine->options.size;
+    for (Op *op = first; op; op = op->sibling) {
+        for (int rank = 0; rank < size; rank++)
+            if (call_is_collective(op->call) || rank == op->call->peer)
+                op_link(op, size, rank, op->entry, op->call, op->id);
+        queue_push(&batch, op);
+    }
+    start_batch(engine, batch);
+}
+
+static void hand_over(Engine *engine, uint64_t give_up_at);
+
+SubmitResult engine_submit(Engine *engine, Op *first) {
+    uint64_t bytes = sizeof(EntryHeader);
+    unsigned count = 0;
+    for (Op *op = first; op; op = op->sibling, count++)
+        bytes += op->call->bytes;
+    if (bytes > MAX_ENTRY_BYTES)
+        return SUBMIT_TOO_LARGE;
+
+    engine_lock(engine);
+    SubmitResult result = engine->broken || engine->leaving            ? SUBMIT_CLOSED
+                          : engine->unfinished + count > MAX_IN_FLIGHT ? SUBMIT_TOO_MANY
+                                                                       : SUBMIT_OK;
+    if (result == SUBMIT_OK) {
+        Entry *entry = pack(engine, first, bytes, count);
+        for (Op *op = first; op; op = op->sibling)
+            enlist(engine, op);
+        if (engine->options.direct) {
+            start_directly(engine, first);
+            entry_release(entry);
+        } else {
+            queue_push(&engine->posted, first);
+            post(engine, entry);
+        }
+        engine_listen(engine);
+    }
+    engine_unlock(engine);
+    if (result == SUBMIT_OK)
+        hand_over(engine, 0);
+    return result;
+}
+
+/* Ends a caller's turn, after engine_listen: what it leaves undone, somebody will be woken for. */
+static void hand_over(Engine *engine, uint64_t give_up_at) {
+    Step step;
+    while ((step = engine->backend->step(engine->backend, true)) == STEP_MOVED) {
+        uint64_t now = now_ns();
+        if (!give_up_at)
+            give_up_at = now + CALLER_BUDGET;
+        if (now >= give_up_at)
+            break;
+    }
+    if (step >= STEP_MOVED)
+        wake_monitor(engine);
+}
+
+static void spin(Engine *engine, const Op *op, uint64_t give_up_at) {
+    /* Spares peers the system call. Not for inline work, where the store costs more than it saves.
+     */
+    if (!(op->call->flags & CALL_INLINE) && op->call->kind != KIND_BARRIER)
+        log_listen(&engine->log, LISTEN_AWAKE);
+    do {
+        if (log_has_news(&engine->log)) {
+            engine_lock(engine);
+            engine_advance(engine);
+            engine_unlock(engine);
+        } else if (engine->backend->step(engine->backend, true) == STEP_DEFERRED) {
+            return;
+        } else {
+            cpu_relax();
+        }
+    } while (latch_stage(&op->latch) != STAGE_DONE && now_ns() < give_up_at);
+}
+
+void engine_drive(Engine *engine, const Op *spin_for) {
+    uint64_t give_up_at = 0;
+    /* With much in flight, the loop has better things to do than wait for this one. */
+    if (spin_for && engine->options.may_spin && engine->unfinished <= 4) {
+        give_up_at = now_ns() + CALLER_BUDGET;
+        spin(engine, spin_for, give_up_at);
+    }
+    engine_lock(engine);
+    engine_listen(engine);
+    engine_unlock(engine);
+    hand_over(engine, give_up_at);
+}
+
+void engine_attend(Engine *engine, Op *op) {
+    engine_lock(engine);
+    if (!op->eager && latch_stage(&op->latch) != STAGE_DONE) {
+        op->eager = true;
+        engine->eager++;
+    }
+    engine_listen(engine);
+    engine_unlock(engine);
+    hand_over(engine, 0);
+}
+
+bool engine_withdraw(Engine *engine, Op *op) {
+    engine_lock(engine);
+    engine_advance(engine);
+    bool may_expire = op->timed_out && (latch_stage(&op->latch) == STAGE_UNMATCHED ||
+                                        op->outcome == OUTCOME_TIMED_OUT);
+    bool posted = !may_expire && !engine->broken && !engine->leaving && !engine->options.direct;
+    if (posted) {
+        op->deadline = NEVER;
+        engine_post_about(engine, ENTRY_WITHDRAW, op);
+    }
+    engine_listen(engine);
+    engine_unlock(engine);
+    hand_over(engine, 0);
+    return posted;
+}
+
+void engine_announce(Engine *engine, EntryType type, const Scope *scope, const char *text,
+                     size_t length) {
+    Entry *entry = entry_with_text(type, engine->log.rank, text, length);
+    entry->header.scope = scope ? scope->name : (ScopeName){.members = ranks_all(engine->log.size)};
+    engine_lock(engine);
+    if (type == ENTRY_ABORT)
+        engine_break(engine, entry);
+    else if (engine->broken || (engine->leaving && type != ENTRY_GIVE_UP))
+        entry_release(entry);
+    else
+        post(engine, entry);
+    engine->leaving |= type == ENTRY_LEAVE;
+    engine_listen(engine);
+    engine_unlock(engine);
+    hand_over(engine, 0);
+}
+
+Op *engine_reap(Engine *engine, bool failures) {
+    OpQueue *queue = failures ? &engine->failed : &engine->succeeded;
+    engine_lock(engine);
+    Op *first = queue->first;
+    queue->first = NULL;
+    engine_unlock(engine);
+    return first;
+}

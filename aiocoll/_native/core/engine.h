@@ -1,0 +1,115 @@
+/* Carries one rank's operations from their calls, through the log and the matcher, to a backend.
+ *
+ * Two kinds of thread drive it. A caller does what is quick, so that small operations need no
+ * hand-over; the engine's own thread (monitor.c) does the rest, and whatever no caller is there
+ * for. Neither touches a Python object. */
+#pragma once
+
+#include "log.h"
+#include "matcher.h"
+
+#include <pthread.h>
+
+#define MAX_IN_FLIGHT (1 << 18)
+#define CALLER_BUDGET (100 * MICROSECOND)
+
+typedef struct Engine Engine;
+
+typedef enum {
+    STEP_IDLE,     /* nothing is running */
+    STEP_BLOCKED,  /* on a peer, which will ring */
+    STEP_MOVED,    /* there may be more to do */
+    STEP_DEFERRED, /* there is work that only the engine's thread should do */
+} Step;
+
+/* A matched operation in, a completion out. All but `step` are called under the engine's lock. */
+typedef struct Backend {
+    /* Sets flags in `op->call` and `op->eager`. True if the input should ride in the log. */
+    bool (*describe)(struct Backend *, Op *op, bool room_for_input);
+    /* Takes what one entry matched. Each is later given to engine_finish or engine_complete. */
+    void (*start)(struct Backend *, OpQueue batch);
+    /* A bounded amount of work, on whichever thread drives. */
+    Step (*step)(struct Backend *, bool by_caller);
+    /* Returns what the operation holds, however it ended. May be NULL. */
+    void (*release)(struct Backend *, Op *op);
+    void (*destroy)(struct Backend *);
+} Backend;
+
+/* A local failure, for Python to put into words and abort with. */
+typedef struct {
+    const char *what; /* the call that failed, or a condition; NULL while all is well */
+    int64_t code;
+} Trouble;
+
+typedef struct {
+    int rank, size;
+    bool direct; /* no matching: the log carries only departures */
+    bool may_spin;
+    uint64_t peer_timeout;
+    int service_fd; /* rung when Python has something to do */
+    int lifelines[MAX_RANKS];
+} EngineOptions;
+
+struct Engine {
+    EngineOptions options;
+    Backend *backend;
+    Log log;
+    pthread_t monitor;
+    atomic_bool stopping, broken;
+
+    pthread_mutex_t lock; /* for all below; never held while data moves in bulk */
+    Matcher matcher;
+    Entry *outbox, *outbox_last; /* entries for which the log has no room yet */
+    OpQueue posted;              /* the first operation of each entry not yet read back */
+    Op *oldest, *newest;         /* unfinished */
+    OpQueue succeeded, failed;   /* for Python to let go of */
+    uint64_t next_id, next_deadline, monitor_wakes_at;
+    _Atomic unsigned unfinished;
+    unsigned eager;
+    bool leaving;
+    Trouble trouble;
+};
+
+typedef enum { SUBMIT_OK, SUBMIT_CLOSED, SUBMIT_TOO_MANY, SUBMIT_TOO_LARGE } SubmitResult;
+
+/* The log must be attached. Returns an errno. */
+int engine_start(Engine *engine, Backend *backend, const EngineOptions *options);
+void engine_stop(Engine *engine);
+void engine_destroy(Engine *engine);
+
+/* Issues operations chained by `sibling` as one group. Their `call`s are copied. */
+SubmitResult engine_submit(Engine *engine, Op *first);
+
+/* Advances on the caller's thread; with `spin_for`, waits briefly for that operation. */
+void engine_drive(Engine *engine, const Op *spin_for);
+
+/* Someone is about to sleep until `op` ends. */
+void engine_attend(Engine *engine, Op *op);
+
+/* False if there was nothing to withdraw, since the receive has timed out or never will match. */
+bool engine_withdraw(Engine *engine, Op *op);
+
+/* CLOSE (with a scope), LEAVE, GIVE_UP or ABORT. */
+void engine_announce(Engine *engine, EntryType type, const Scope *scope, const char *text,
+                     size_t length);
+
+/* Takes the finished operations that Python has not let go of, chained by `next`. */
+Op *engine_reap(Engine *engine, bool failures);
+
+/* For backends. engine_complete takes the lock; the others need it held. */
+void engine_complete(Engine *engine, Op *op);
+void engine_finish(Engine *engine, Op *op, Outcome outcome);
+void engine_report(Engine *engine, const char *what, int64_t code);
+void engine_call_service(Engine *engine);
+
+/* For the monitor, with the lock held. */
+void engine_advance(Engine *engine);
+void engine_listen(Engine *engine);
+void engine_post_about(Engine *engine, EntryType type, const Op *op);
+void engine_break(Engine *engine, Entry *farewell);
+
+static inline void engine_lock(Engine *engine) { pthread_mutex_lock(&engine->lock); }
+static inline void engine_unlock(Engine *engine) { pthread_mutex_unlock(&engine->lock); }
+
+/* Threads that never take the process's signals, which are the interpreter's. */
+int start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);

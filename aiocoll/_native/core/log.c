@@ -1,0 +1,160 @@
+#include "log.h"
+
+#include <sys/eventfd.h>
+
+#define RING_BYTES (1024 * KIB)
+#define ENTRY_ALIGNMENT 128
+#define FAREWELL_ROOM (2 * MAX_REASON_BYTES)
+
+struct Member {
+    _Alignas(CACHE_LINE) atomic_uint listening;
+    _Alignas(CACHE_LINE) _Atomic uint64_t heartbeat;
+    atomic_bool finished;
+    atomic_bool wants_room;
+    _Alignas(CACHE_LINE) _Atomic uint64_t consumed[MAX_RANKS]; /* bytes of each rank's ring */
+    _Alignas(ENTRY_ALIGNMENT) char ring[RING_BYTES];
+};
+
+/* Longer than all the rings can fill, so a place is never claimed again before it was read. */
+static uint64_t order_length(int size) {
+    uint64_t length = 1;
+    while (length <= (unsigned)size * (RING_BYTES / ENTRY_ALIGNMENT))
+        length *= 2;
+    return length;
+}
+
+uint64_t log_bytes(int size) {
+    return (unsigned)size * sizeof(Member) + order_length(size) * sizeof(uint64_t);
+}
+
+void log_attach(Log *log, void *memory, int rank, int size, const int *doorbells) {
+    *log = (Log){.rank = rank, .size = size, .members = memory};
+    log->order = (_Atomic uint64_t *)(log->members + size);
+    log->order_mask = order_length(size) - 1;
+    memcpy(log->doorbells, doorbells, (unsigned)size * sizeof(int));
+}
+
+/* A place in the order holds its own index, to tell it from the lap before, and a rank. */
+static uint64_t claim(uint64_t index, int rank) { return (index + 1) << 8 | (unsigned)rank; }
+static bool is_claimed(uint64_t value, uint64_t index) { return value >> 8 == index + 1; }
+
+static void reclaim(Log *log) {
+    uint64_t slowest = log->written;
+    for (int rank = 0; rank < log->size; rank++)
+        if (!log_finished(log, rank))
+            /* Partner: the store in log_read, made once the entry has been copied out. */
+            slowest = min_u64(slowest, atomic_load(&log->members[rank].consumed[log->rank]));
+    log->reclaimed = slowest;
+}
+
+static bool has_room(const Log *log, uint64_t bytes) {
+    return log->written + bytes - log->reclaimed <= RING_BYTES;
+}
+
+static bool make_room(Log *log, uint64_t bytes) {
+    if (has_room(log, bytes))
+        return true;
+    reclaim(log);
+    if (has_room(log, bytes))
+        return true;
+    /* Partner: log_read, which stores its progress and then looks at this flag. */
+    bool asked_before = atomic_exchange(&log->members[log->rank].wants_room, true);
+    reclaim(log);
+    if (has_room(log, bytes))
+        return true;
+    for (int rank = 0; rank < log->size && !asked_before; rank++)
+        log_ring(log, rank);
+    return false;
+}
+
+bool log_append(Log *log, const Entry *entry) {
+    const EntryHeader *header = &entry->header;
+    bool farewell = header->type >= ENTRY_ABORT;
+    uint64_t stride = round_up(header->bytes, ENTRY_ALIGNMENT);
+    if (!make_room(log, stride + (farewell ? 0 : FAREWELL_ROOM)))
+        return false;
+
+    char *ring = log->members[log->rank].ring;
+    uint64_t start = log->written % RING_BYTES;
+    uint64_t before_wrap = min_u64(header->bytes, RING_BYTES - start);
+    memcpy(ring + start, header, before_wrap);
+    memcpy(ring, (const char *)header + before_wrap, header->bytes - before_wrap);
+    log->written += stride;
+
+    for (uint64_t index = atomic_load_explicit(&log->next, memory_order_relaxed);; index++) {
+        _Atomic uint64_t *place = &log->order[index & log->order_mask];
+        uint64_t value = atomic_load(place);
+        /* Partner: the load in log_read, which must also see the ring's bytes. */
+        if (!is_claimed(value, index) &&
+            atomic_compare_exchange_strong(place, &value, claim(index, log->rank)))
+            break;
+    }
+    /* Nobody may sleep through an entry that can end the communicator. */
+    Listening level = header->type >= ENTRY_TIMEOUT && header->type != ENTRY_CLOSE ? LISTEN_DOZING
+                                                                                   : LISTEN_WAITING;
+    for (int rank = 0; rank < log->size; rank++)
+        if (rank != log->rank && ranks_has(header->scope.members, rank))
+            log_ring_if(log, rank, level);
+    return true;
+}
+
+bool log_has_news(const Log *log) {
+    uint64_t index = atomic_load_explicit(&log->next, memory_order_relaxed);
+    return is_claimed(atomic_load(&log->order[index & log->order_mask]), index);
+}
+
+Entry *log_read(Log *log) {
+    uint64_t index = atomic_load_explicit(&log->next, memory_order_relaxed);
+    uint64_t value = atomic_load(&log->order[index & log->order_mask]);
+    if (!is_claimed(value, index))
+        return NULL;
+    int author = value & 0xff;
+    Member *source = &log->members[author];
+    _Atomic uint64_t *consumed = &log->members[log->rank].consumed[author];
+    uint64_t position = atomic_load_explicit(consumed, memory_order_relaxed);
+    uint64_t start = position % RING_BYTES;
+
+    uint64_t bytes = ((const EntryHeader *)(source->ring + start))->bytes;
+    Entry *entry = entry_new(bytes);
+    char *copy = (char *)entry + offsetof(Entry, header);
+    uint64_t before_wrap = min_u64(bytes, RING_BYTES - start);
+    memcpy(copy, source->ring + start, before_wrap);
+    memcpy(copy + before_wrap, source->ring, bytes - before_wrap);
+
+    atomic_store_explicit(&log->next, index + 1, memory_order_relaxed);
+    atomic_store(consumed, position + round_up(bytes, ENTRY_ALIGNMENT));
+    if (atomic_load(&source->wants_room) && atomic_exchange(&source->wants_room, false))
+        log_ring(log, author);
+    return entry;
+}
+
+void log_listen(const Log *log, Listening level) {
+    /* Partner: log_ring_if. Each side stores and then loads, so one of them sees the other.
+     * An unchanged level is not stored, to leave the line in the peers' caches. */
+    atomic_uint *listening = &log->members[log->rank].listening;
+    if (atomic_load(listening) != level)
+        atomic_store(listening, level);
+}
+
+void log_ring_if(const Log *log, int rank, Listening at_least) {
+    atomic_uint *listening = &log->members[rank].listening;
+    if (atomic_load(listening) >= at_least && atomic_exchange(listening, LISTEN_AWAKE))
+        log_ring(log, rank);
+}
+
+void log_ring(const Log *log, int rank) { eventfd_write(log->doorbells[rank], 1); }
+
+void log_beat(const Log *log) { atomic_fetch_add(&log->members[log->rank].heartbeat, 1); }
+
+uint64_t log_heartbeat(const Log *log, int rank) {
+    return atomic_load(&log->members[rank].heartbeat);
+}
+
+void log_finish(const Log *log) {
+    atomic_store(&log->members[log->rank].finished, true);
+    for (int rank = 0; rank < log->size; rank++)
+        if (atomic_exchange(&log->members[rank].wants_room, false))
+            log_ring(log, rank);
+}
+
+bool log_finished(const Log *log, int rank) { return atomic_load(&log->members[rank].finished); }

@@ -1,0 +1,46 @@
+/* The ordered log that all ranks of one host share, with their doorbells and heartbeats.
+ *
+ * A rank writes an entry into its own ring, then claims the next place in the common order with
+ * one compare-and-swap. It holds no lock at any time, so one that is killed or frozen half-way
+ * stops nobody. The caller serialises all use of one Log, except where noted. */
+#pragma once
+
+#include "record.h"
+
+/* What a rank wants to be woken for. */
+typedef enum {
+    LISTEN_AWAKE,   /* nothing: it is looking anyway */
+    LISTEN_DOZING,  /* data that it must take */
+    LISTEN_WAITING, /* new entries too */
+} Listening;
+
+typedef struct Member Member;
+
+typedef struct {
+    int rank, size;
+    Member *members;
+    _Atomic uint64_t *order;
+    uint64_t order_mask;
+    int doorbells[MAX_RANKS];
+    _Atomic uint64_t next; /* our place in the order */
+    uint64_t written, reclaimed;
+} Log;
+
+uint64_t log_bytes(int size);
+void log_attach(Log *log, void *memory, int rank, int size, const int *doorbells);
+
+/* False if there is no room yet. One entry that ends the communicator always fits. */
+bool log_append(Log *log, const Entry *entry);
+Entry *log_read(Log *log);
+
+/* Any thread may call the rest at any time. */
+bool log_has_news(const Log *log);
+void log_listen(const Log *log, Listening level);
+void log_ring_if(const Log *log, int rank, Listening at_least);
+void log_ring(const Log *log, int rank);
+void log_beat(const Log *log);
+uint64_t log_heartbeat(const Log *log, int rank);
+
+/* After this, the rank reads and writes nothing more, and may exit without being missed. */
+void log_finish(const Log *log);
+bool log_finished(const Log *log, int rank);

@@ -1,0 +1,28 @@
+/* Turns the log into verdicts on this rank's operations.
+ *
+ * It does no I/O and reads no clock. Every rank feeds it the same entries in the same order, so
+ * all reach the same verdicts without another word. */
+#pragma once
+
+#include "op.h"
+
+typedef struct ScopeState ScopeState;
+
+typedef struct {
+    int rank, size;
+    ScopeState **buckets;
+    size_t bucket_count, scope_count;
+    Entry *departures[MAX_RANKS]; /* the LEAVE of each rank that has left */
+
+    /* What the latest entry decided. The caller empties the queues. */
+    OpQueue matched;   /* to be launched together */
+    OpQueue concluded; /* will never run; `outcome` says why */
+    Entry *fault;      /* once set, the communicator is over */
+    Ranks missing;     /* if the fault is a timeout */
+} Matcher;
+
+void matcher_init(Matcher *matcher, int rank, int size);
+void matcher_feed(Matcher *matcher, Entry *entry);
+
+/* Forgets all waiting operations, without concluding them. */
+void matcher_clear(Matcher *matcher);

@@ -1,0 +1,189 @@
+/* The engine's own thread: it moves what callers leave, keeps time, and watches the peers. */
+#include "engine.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/eventfd.h>
+
+#define LONGEST_TICK (200 * MILLISECOND)
+#define SPIN_TIME (50 * MICROSECOND)
+
+typedef struct {
+    Engine *engine;
+    uint64_t tick, next_tick, last_tick;
+    struct pollfd fds[MAX_RANKS]; /* each peer's lifeline, and our doorbell in our own place */
+    uint64_t beats[MAX_RANKS], silence[MAX_RANKS];
+} Monitor;
+
+int start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *argument) {
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    int error = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (!error)
+        pthread_setname_np(*thread, name);
+    return error;
+}
+
+static void accuse(Engine *engine, EntryType type, int rank) {
+    if (log_finished(&engine->log, rank))
+        return;
+    Entry *entry = entry_with_text(type, engine->log.rank, "", 0);
+    entry->header.subject = (uint16_t)rank;
+    engine_lock(engine);
+    engine_break(engine, entry);
+    engine_unlock(engine);
+}
+
+static void check_heartbeats(Monitor *monitor, uint64_t now) {
+    Engine *engine = monitor->engine;
+    /* Time that we slept through, as when the whole job is stopped, is held against nobody. */
+    uint64_t elapsed = min_u64(now - monitor->last_tick, 2 * monitor->tick);
+    monitor->last_tick = now;
+    monitor->next_tick = now + monitor->tick;
+    log_beat(&engine->log);
+    for (int rank = 0; rank < engine->log.size; rank++) {
+        uint64_t beat = log_heartbeat(&engine->log, rank);
+        monitor->silence[rank] =
+            beat == monitor->beats[rank] ? monitor->silence[rank] + elapsed : 0;
+        monitor->beats[rank] = beat;
+        if (monitor->silence[rank] >= engine->options.peer_timeout)
+            accuse(engine, ENTRY_FROZEN, rank);
+    }
+}
+
+static void check_deadlines(Engine *engine, uint64_t now) {
+    if (now < engine->next_deadline || engine->broken)
+        return;
+    uint64_t next = NEVER;
+    for (Op *op = engine->oldest; op; op = op->later) {
+        bool applies = engine->options.direct || latch_stage(&op->latch) == STAGE_UNMATCHED;
+        if (!applies || op->timed_out)
+            continue;
+        if (op->deadline > now) {
+            next = min_u64(next, op->deadline);
+            continue;
+        }
+        op->timed_out = true;
+        if (engine->options.direct)
+            engine_report(engine, "timeout", op->call->kind);
+        else
+            engine_post_about(engine, ENTRY_TIMEOUT, op);
+    }
+    /* Each check walks all operations, so close deadlines are taken together. */
+    engine->next_deadline = max_u64(next, now + MILLISECOND);
+}
+
+static void sleep_until(Monitor *monitor, uint64_t wake_at) {
+    Engine *engine = monitor->engine;
+    uint64_t now = now_ns();
+    struct timespec delay = to_timespec(wake_at > now ? wake_at - now : 0);
+    if (ppoll(monitor->fds, (nfds_t)engine->log.size, &delay, NULL) <= 0)
+        return;
+    for (int rank = 0; rank < engine->log.size; rank++) {
+        struct pollfd *watched = &monitor->fds[rank];
+        eventfd_t rings;
+        if (!watched->revents)
+            continue;
+        if (rank == engine->log.rank) {
+            eventfd_read(watched->fd, &rings);
+        } else {
+            watched->fd = -1;
+            accuse(engine, ENTRY_DIED, rank);
+        }
+    }
+}
+
+/* Works until there is nothing to do or the clock needs looking at. True in the first case. */
+static bool work(Monitor *monitor) {
+    Engine *engine = monitor->engine;
+    uint64_t started = now_ns(), moved_at = started;
+    for (;;) {
+        if (log_has_news(&engine->log) && !engine->broken) {
+            engine_lock(engine);
+            engine_advance(engine);
+            engine_unlock(engine);
+        }
+        Step step = engine->backend->step(engine->backend, false);
+        uint64_t now = now_ns();
+        if (step == STEP_MOVED)
+            moved_at = now;
+        else if (step == STEP_IDLE || !engine->options.may_spin || now - moved_at > SPIN_TIME)
+            return true;
+        else
+            cpu_relax();
+        if (now - started > 2 * MILLISECOND)
+            return false;
+    }
+}
+
+static void *run(void *argument) {
+    Engine *engine = argument;
+    Monitor monitor = {.engine = engine, .last_tick = now_ns()};
+    monitor.tick = max_u64(MILLISECOND, min_u64(LONGEST_TICK, engine->options.peer_timeout / 8));
+    for (int rank = 0; rank < engine->log.size; rank++) {
+        bool own = rank == engine->log.rank;
+        int fd = own ? engine->log.doorbells[rank] : engine->options.lifelines[rank];
+        monitor.fds[rank] = (struct pollfd){.fd = fd, .events = POLLIN};
+    }
+    /* A batch thread does not push an event loop off its core when it wakes. */
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
+
+    while (!engine->stopping) {
+        log_listen(&engine->log, LISTEN_AWAKE);
+        bool idle = work(&monitor);
+        uint64_t now = now_ns();
+        if (now >= monitor.next_tick)
+            check_heartbeats(&monitor, now);
+
+        engine_lock(engine);
+        check_deadlines(engine, now);
+        idle ? engine_listen(engine) : engine_advance(engine);
+        uint64_t wake_at = monitor.next_tick;
+        if (!engine->broken)
+            wake_at = min_u64(wake_at, engine->next_deadline);
+        engine->monitor_wakes_at = wake_at;
+        engine_unlock(engine);
+
+        idle = idle && engine->backend->step(engine->backend, false) != STEP_MOVED;
+        sleep_until(&monitor, idle ? wake_at : 0);
+    }
+    return NULL;
+}
+
+int engine_start(Engine *engine, Backend *backend, const EngineOptions *options) {
+    engine->options = *options;
+    engine->backend = backend;
+    engine->next_id = 1;
+    engine->next_deadline = NEVER;
+    matcher_init(&engine->matcher, engine->log.rank, engine->log.size);
+    pthread_mutex_init(&engine->lock, NULL);
+    int error = start_thread(&engine->monitor, "aiocoll-engine", run, engine);
+    engine->stopping = error != 0;
+    return error;
+}
+
+void engine_stop(Engine *engine) {
+    if (atomic_exchange(&engine->stopping, true))
+        return;
+    log_ring(&engine->log, engine->log.rank);
+    pthread_join(engine->monitor, NULL);
+    engine_lock(engine);
+    /* From here on no caller reads or writes the log, so its memory and doorbells may go. */
+    engine->broken = true;
+    log_finish(&engine->log);
+    engine_unlock(engine);
+}
+
+void engine_destroy(Engine *engine) {
+    matcher_clear(&engine->matcher);
+    entry_release(engine->matcher.fault);
+    for (Entry *entry; (entry = engine->outbox); entry_release(entry))
+        engine->outbox = entry->next;
+    engine->backend->destroy(engine->backend);
+    pthread_mutex_destroy(&engine->lock);
+}

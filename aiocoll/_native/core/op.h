@@ -1,0 +1,108 @@
+/* One rank's part in one operation, from its call to its end. */
+#pragma once
+
+#include "latch.h"
+#include "record.h"
+#include "view.h"
+
+typedef enum {
+    OUTCOME_SUCCESS,
+    OUTCOME_MISMATCH,  /* `links` hold everyone's calls */
+    OUTCOME_WITHDRAWN, /* by this rank; `cause` says how */
+    OUTCOME_DESERTED,  /* a rank that it needs has gone; `cause` says who and why */
+    OUTCOME_TIMED_OUT, /* `ranks` never came */
+    OUTCOME_BROKEN,    /* the communicator ended; the engine knows why */
+    OUTCOME_INHERITS,  /* a receive whose message is that of an earlier, cancelled one */
+} Outcome;
+
+/* A scope as this rank's callers see it. The matcher keeps its own, as the log tells it. */
+typedef struct {
+    ScopeName name;
+    unsigned unfinished, unfinished_bulk; /* collectives */
+    uint64_t turns_given;                 /* to matched collectives, which run in this order */
+    _Atomic uint64_t turns_done;
+} Scope;
+
+/* What passes between this rank and one rank, itself included. */
+typedef struct {
+    Entry *entry;
+    const Call *call; /* that rank's; NULL if it takes no part */
+    uint64_t id;      /* that rank's name for the operation */
+    Span send;        /* of our input, to it */
+    Span recv;        /* of our output, from it */
+    uint64_t from;    /* where `recv` starts in its input */
+    uint64_t cursor[2];
+} Link;
+
+#define MAX_READY_EVENTS 8
+
+struct Op {
+    Latch latch;
+    Outcome outcome;
+    Entry *cause;
+    Ranks ranks;
+    uint64_t sequence; /* of a collective in its scope */
+
+    Scope *scope;
+    Entry *entry; /* holds `call` */
+    Call *call;
+    uint64_t id, deadline;
+    View input, output;
+    bool has_output;
+    char *allocated; /* a host result whose size only the match revealed */
+    bool eager;      /* someone needs it to advance even though no caller is looking */
+    bool timed_out;  /* the log has been told so */
+
+    Link *links; /* by rank, once matched */
+    int link_count;
+    Op *partner; /* the send, for a receive from this same rank */
+    uint64_t turn;
+    bool has_turn;
+
+    Op *sibling;         /* the next member of its group */
+    Op *next;            /* in whichever queue holds it */
+    Op *earlier, *later; /* among the engine's unfinished operations */
+    union {
+        struct {
+            bool two_phase, split, bulk, starved;
+            uint64_t piece, rounds, published, reduced;
+        } shm;
+        struct {
+            void *stream; /* to launch on, if on_own_stream */
+            bool on_own_stream, captured, ends_batch;
+            _Atomic bool lacks_output;
+            int ready_count;
+            void *ready[MAX_READY_EVENTS], *finished;
+            void *device_scalar;
+            Op *next_lacking;
+            char *source, *target; /* device addresses: the user's, or staging */
+            char *staging[2];
+        } gpu;
+    };
+};
+
+typedef struct {
+    Op *first, *last;
+} OpQueue;
+
+static inline void queue_push(OpQueue *queue, Op *op) {
+    op->next = NULL;
+    *(queue->first ? &queue->last->next : &queue->first) = op;
+    queue->last = op;
+}
+
+static inline Op *queue_pop(OpQueue *queue) {
+    Op *op = queue->first;
+    if (op)
+        queue->first = op->next;
+    return op;
+}
+
+void op_link(Op *op, int size, int rank, Entry *entry, const Call *call, uint64_t id);
+
+/* Fills in the spans of a matched operation, and returns the size of its result. */
+uint64_t op_plan(Op *op, int own_rank);
+
+/* Makes a host result of that size, unless the caller gave one. False if memory is short. */
+bool op_ensure_output(Op *op, uint64_t bytes);
+void op_clear(Op *op);

@@ -1,0 +1,169 @@
+#include "record.h"
+
+_Static_assert(sizeof(Call) == 48 && sizeof(EntryHeader) == 48, "records.py has these layouts");
+_Static_assert(offsetof(Entry, header) + sizeof(EntryHeader) == sizeof(Entry), "calls follow it");
+
+Entry *entry_new(uint64_t bytes) {
+    Entry *entry = allocate(offsetof(Entry, header) + bytes);
+    *entry = (Entry){.references = 1, .header.bytes = (uint32_t)bytes};
+    return entry;
+}
+
+Entry *entry_with_text(EntryType type, int rank, const char *text, size_t length) {
+    length = min_u64(length, MAX_REASON_BYTES);
+    Entry *entry = entry_new(sizeof(EntryHeader) + round_up(length, 8));
+    entry->header.type = (uint8_t)type;
+    entry->header.rank = (uint8_t)rank;
+    memset(entry + 1, 0, round_up(length, 8));
+    memcpy(entry + 1, text, length);
+    return entry;
+}
+
+Entry *entry_retain(Entry *entry) {
+    if (entry)
+        atomic_fetch_add_explicit(&entry->references, 1, memory_order_relaxed);
+    return entry;
+}
+
+void entry_release(Entry *entry) {
+    if (entry && atomic_fetch_sub(&entry->references, 1) == 1)
+        free(entry);
+}
+
+static uint64_t row_count(const Call *call) { return call->ndim ? (uint64_t)call->tail[0] : 1; }
+
+static uint64_t row_items(const Call *call) {
+    uint64_t items = 1;
+    for (int axis = 1; axis < call->ndim; axis++)
+        items *= (uint64_t)call->tail[axis];
+    return items;
+}
+
+static uint64_t rows_for(const Call *call, int size, int rank) {
+    return call->count_len ? (uint64_t)call_counts(call)[rank] : row_count(call) / (unsigned)size;
+}
+
+static Span part_for(const Call *call, int size, int rank) {
+    uint64_t row_bytes = row_items(call) * call->itemsize;
+    uint64_t rows = rows_for(call, size, rank), before = rows * (unsigned)rank;
+    if (call->count_len) {
+        before = 0;
+        for (int earlier = 0; earlier < rank; earlier++)
+            before += (uint64_t)call_counts(call)[earlier];
+    }
+    return (Span){before * row_bytes, rows * row_bytes};
+}
+
+Span call_span(const Call *call, int size, int source, int target) {
+    Span none = {0, 0}, whole = {0, row_count(call) * row_items(call) * call->itemsize};
+    switch ((Kind)call->kind) {
+    case KIND_ALL_GATHER:
+    case KIND_GATHER:
+        if (call->count_len)
+            whole.bytes = rows_for(call, size, source) * row_items(call) * call->itemsize;
+        return call->kind == KIND_ALL_GATHER || target == call->peer ? whole : none;
+    case KIND_ALL_REDUCE:
+    case KIND_RECV: /* stands for the send where ordering is direct */
+        return whole;
+    case KIND_REDUCE:
+    case KIND_SEND:
+        return target == call->peer ? whole : none;
+    case KIND_BROADCAST:
+        return source == call->peer && target != source ? whole : none;
+    case KIND_SCATTER:
+        return source == call->peer ? part_for(call, size, target) : none;
+    case KIND_REDUCE_SCATTER:
+    case KIND_ALL_TO_ALL:
+        return part_for(call, size, target);
+    default:
+        return none;
+    }
+}
+
+static bool same_dtype(const Call *a, const Call *b) {
+    return a->name_bytes == b->name_bytes &&
+           memcmp(call_dtype_name(a), call_dtype_name(b), a->name_bytes) == 0;
+}
+
+static bool same_axes_from(int first, const Call *a, const Call *b) {
+    if (a->ndim != b->ndim)
+        return false;
+    for (int axis = first; axis < a->ndim; axis++)
+        if (a->tail[axis] != b->tail[axis])
+            return false;
+    return true;
+}
+
+static bool same_counts(const Call *a, const Call *b) {
+    return a->count_len == b->count_len &&
+           memcmp(call_counts(a), call_counts(b), a->count_len * sizeof(int64_t)) == 0;
+}
+
+bool send_fits_recv(const Call *send, const Call *recv) {
+    return !(recv->flags & CALL_HAS_ARRAY) ||
+           (same_dtype(send, recv) && same_axes_from(0, send, recv));
+}
+
+static bool part_fits_out(const Call *root, const Call *call, int size, int rank) {
+    if (!(call->flags & CALL_HAS_ARRAY) || call == root)
+        return true;
+    return same_dtype(root, call) &&
+           (uint64_t)call->out_items == rows_for(root, size, rank) * row_items(root) &&
+           (call->ndim <= 1 || same_axes_from(1, root, call));
+}
+
+static bool exchange_agrees(const Call *const *calls, int size) {
+    const Call *even = NULL;
+    for (int rank = 0; rank < size; rank++) {
+        const Call *call = calls[rank];
+        if (!same_dtype(call, calls[0]) || !same_axes_from(1, call, calls[0]))
+            return false;
+        if (!call->count_len) {
+            if (even && row_count(even) != row_count(call))
+                return false;
+            even = call;
+        }
+        if (call->out_items < 0)
+            continue;
+        uint64_t rows = 0;
+        for (int source = 0; source < size; source++)
+            rows += rows_for(calls[source], size, rank);
+        if (rows * row_items(call) != (uint64_t)call->out_items)
+            return false;
+    }
+    return true;
+}
+
+static bool arrays_agree(const Call *const *calls, int size, int rank) {
+    const Call *first = calls[0], *call = calls[rank];
+    switch ((Kind)call->kind) {
+    case KIND_BARRIER:
+        return true;
+    case KIND_BROADCAST:
+        return send_fits_recv(calls[call->peer], call);
+    case KIND_SCATTER:
+        return part_fits_out(calls[call->peer], call, size, rank);
+    case KIND_ALL_GATHER:
+    case KIND_GATHER:
+        return same_dtype(first, call) && same_axes_from(call->count_len ? 1 : 0, first, call);
+    default:
+        return same_dtype(first, call) && same_axes_from(0, first, call);
+    }
+}
+
+bool calls_agree(const Call *const *calls, int size) {
+    const Call *first = calls[0];
+    for (int rank = 1; rank < size; rank++)
+        if (calls[rank]->kind != first->kind || calls[rank]->reduction != first->reduction ||
+            calls[rank]->peer != first->peer)
+            return false;
+    if (first->kind == KIND_ALL_TO_ALL)
+        return exchange_agrees(calls, size);
+    for (int rank = 1; rank < size; rank++)
+        if (!same_counts(first, calls[rank]))
+            return false;
+    for (int rank = 0; rank < size; rank++)
+        if (!arrays_agree(calls, size, rank))
+            return false;
+    return true;
+}

@@ -1,0 +1,130 @@
+/* What ranks tell each other: calls, and the log entries that carry them.
+ * _backends/records.py packs and unpacks the same layouts. */
+#pragma once
+
+#include "base.h"
+
+typedef enum {
+    KIND_ALL_REDUCE,
+    KIND_REDUCE,
+    KIND_REDUCE_SCATTER,
+    KIND_BROADCAST,
+    KIND_ALL_GATHER,
+    KIND_GATHER,
+    KIND_SCATTER,
+    KIND_ALL_TO_ALL,
+    KIND_BARRIER,
+    KIND_EMPTY,
+    KIND_SEND,
+    KIND_RECV,
+} Kind;
+
+/* The first five have NCCL's values. */
+typedef enum { RED_SUM, RED_PROD, RED_MAX, RED_MIN, RED_AVG, RED_PREMUL } Reduction;
+
+/* NCCL's twelve types, with its values. */
+typedef enum { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, E4M3, E5M2, NUMBER_TYPES } Number;
+
+static inline unsigned number_width(Number number) {
+    static const uint8_t widths[NUMBER_TYPES] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
+    return widths[number];
+}
+
+enum {
+    CALL_HAS_ARRAY = 1, /* shape and dtype are known: the input's, or else those of `out` */
+    CALL_ON_DEVICE = 2,
+    CALL_INLINE = 4,    /* the input follows the record */
+    CALL_SHARED = 8,    /* the input lies in the shared heap, at shared_offset */
+    CALL_IN_PLACE = 16, /* and the output is that same memory */
+    CALL_BULK = 32,     /* large, or behind something large in its scope */
+};
+
+typedef struct {
+    uint32_t bytes; /* of the whole record: a multiple of 8 */
+    uint8_t kind, reduction, number, flags;
+    int16_t peer; /* root, destination or source */
+    uint8_t ndim;
+    uint8_t family; /* the array library, for receivers that have no array */
+    uint16_t count_len, name_bytes;
+    uint64_t itemsize;
+    int64_t out_items; /* -1 without `out` */
+    uint64_t shared_offset;
+    uint8_t scalar[8]; /* PreMulSum's factor, in the array's type */
+    int64_t tail[];    /* shape, counts, the dtype's name padded to 8, then any inline input */
+} Call;
+
+typedef enum {
+    ENTRY_CALLS,    /* one operation or one group */
+    ENTRY_WITHDRAW, /* the receive `id`, from `subject`, was cancelled */
+    ENTRY_TIMEOUT,  /* the operation `id` ran out of time; `subject` is its peer, if any */
+    ENTRY_CLOSE,    /* the rank left this scope */
+    ENTRY_LEAVE,    /* the rank left every scope */
+    ENTRY_GIVE_UP,  /* having left, it also takes back all that is still unmatched */
+    ENTRY_ABORT,    /* this and the following types end the communicator */
+    ENTRY_DIED,     /* said of `subject` */
+    ENTRY_FROZEN,   /* likewise */
+} EntryType;
+
+#define NO_PEER UINT16_MAX
+
+typedef struct {
+    uint64_t key[2]; /* zero for the communicator itself */
+    Ranks members;
+} ScopeName;
+
+typedef struct {
+    uint32_t bytes; /* of the whole entry: a multiple of 8 */
+    uint8_t type, rank;
+    union {
+        uint16_t count; /* of calls */
+        uint16_t subject;
+    };
+    uint64_t id; /* of the operation; a group's members count up from it */
+    ScopeName scope;
+    /* Calls follow, or a reason as text. */
+} EntryHeader;
+
+#define MAX_ENTRY_BYTES (256 * KIB)
+#define MAX_REASON_BYTES (4 * KIB)
+#define MAX_INLINE_BYTES (2 * KIB)
+
+typedef struct Op Op;
+
+/* This rank's private copy of an entry. */
+typedef struct Entry {
+    atomic_uint references;
+    struct Entry *next; /* in the outbox, or among the matcher's waiting collectives */
+    uint64_t sequence;  /* of its collectives in their scope */
+    Op *ops;            /* for our own calls, the first of their operations */
+    EntryHeader header;
+} Entry;
+
+Entry *entry_new(uint64_t bytes);
+Entry *entry_with_text(EntryType type, int rank, const char *text, size_t length);
+Entry *entry_retain(Entry *entry);
+void entry_release(Entry *entry);
+
+static inline Call *entry_first_call(Entry *entry) { return (Call *)(entry + 1); }
+static inline Call *call_next(const Call *call) { return (Call *)((char *)call + call->bytes); }
+static inline const int64_t *call_counts(const Call *call) { return call->tail + call->ndim; }
+static inline bool call_reduces(const Call *call) { return call->kind <= KIND_REDUCE_SCATTER; }
+static inline bool call_is_collective(const Call *call) { return call->kind < KIND_SEND; }
+
+static inline const char *call_dtype_name(const Call *call) {
+    return (const char *)(call_counts(call) + call->count_len);
+}
+
+static inline const char *call_payload(const Call *call) {
+    return call_dtype_name(call) + round_up(call->name_bytes, 8);
+}
+
+typedef struct {
+    uint64_t offset, bytes;
+} Span;
+
+/* The part of `source`'s input that `target` needs, given `source`'s call. */
+Span call_span(const Call *call, int size, int source, int target);
+
+/* Whether the calls of all ranks, in rank order, describe one collective. */
+bool calls_agree(const Call *const *calls, int size);
+bool send_fits_recv(const Call *send, const Call *recv);

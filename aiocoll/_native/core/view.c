@@ -1,0 +1,80 @@
+#include "view.h"
+
+/* Inlined with a constant size, the copies below become single moves. */
+static inline __attribute__((always_inline)) void
+move_runs(char *flat, char *strided, int64_t stride, uint64_t runs, uint64_t run, bool reading) {
+    for (uint64_t i = 0; i < runs; i++, flat += run, strided += stride)
+        reading ? memcpy(flat, strided, run) : memcpy(strided, flat, run);
+}
+
+static void move_line(char *flat, char *strided, int64_t stride, uint64_t runs, uint64_t run,
+                      bool reading) {
+    switch (run) {
+    case 1:
+        move_runs(flat, strided, stride, runs, 1, reading);
+        break;
+    case 2:
+        move_runs(flat, strided, stride, runs, 2, reading);
+        break;
+    case 4:
+        move_runs(flat, strided, stride, runs, 4, reading);
+        break;
+    case 8:
+        move_runs(flat, strided, stride, runs, 8, reading);
+        break;
+    default:
+        move_runs(flat, strided, stride, runs, run, reading);
+    }
+}
+
+static char *locate(const View *view, uint64_t run_index) {
+    char *address = view->base;
+    for (int axis = view->axis_count - 1; axis >= 0; axis--) {
+        uint64_t length = (uint64_t)view->axes[axis].length;
+        address += (int64_t)(run_index % length) * view->axes[axis].stride;
+        run_index /= length;
+    }
+    return address;
+}
+
+static void move(const View *view, uint64_t offset, char *flat, uint64_t bytes, bool reading) {
+    const Axis *inner = &view->axes[view->axis_count - 1];
+    uint64_t run = view->run_bytes;
+    while (bytes) {
+        uint64_t index = offset / run, within = offset % run, moved;
+        char *address = locate(view, index) + within;
+        if (within || bytes < run) {
+            moved = min_u64(bytes, run - within);
+            move_line(flat, address, 0, 1, moved, reading);
+        } else {
+            uint64_t line_left = (uint64_t)inner->length - index % (uint64_t)inner->length;
+            uint64_t runs = min_u64(line_left, bytes / run);
+            move_line(flat, address, inner->stride, runs, run, reading);
+            moved = runs * run;
+        }
+        offset += moved;
+        flat += moved;
+        bytes -= moved;
+    }
+}
+
+void view_read(const View *view, uint64_t offset, void *into, uint64_t bytes) {
+    if (view->axis_count)
+        move(view, offset, into, bytes, true);
+    else if (bytes)
+        memcpy(into, view->base + offset, bytes);
+}
+
+void view_write(const View *view, uint64_t offset, const void *from, uint64_t bytes) {
+    if (view->axis_count)
+        move(view, offset, (char *)from, bytes, false);
+    else if (bytes && view->base + offset != from)
+        memcpy(view->base + offset, from, bytes);
+}
+
+const char *view_peek(const View *view, uint64_t offset, uint64_t bytes, char *scratch) {
+    if (!view->axis_count)
+        return view->base + offset;
+    view_read(view, offset, scratch, bytes);
+    return scratch;
+}

@@ -1,0 +1,25 @@
+/* A user's array as a sequence of bytes in row-major order, whatever its strides. */
+#pragma once
+
+#include "base.h"
+
+#define MAX_AXES 64
+
+typedef struct {
+    int64_t length, stride;
+} Axis;
+
+typedef struct {
+    char *base;
+    uint64_t bytes;
+    bool on_device;
+    int axis_count;     /* 0 if contiguous */
+    uint64_t run_bytes; /* how much lies together at each index of `axes` */
+    Axis *axes;         /* outermost first */
+} View;
+
+void view_read(const View *view, uint64_t offset, void *into, uint64_t bytes);
+void view_write(const View *view, uint64_t offset, const void *from, uint64_t bytes);
+
+/* The bytes at `offset`: where they lie if they are contiguous, else gathered in `scratch`. */
+const char *view_peek(const View *view, uint64_t offset, uint64_t bytes, char *scratch);

@@ -1,0 +1,146 @@
+/* A pool of CUDA events, and the two uses of them that happen on callers' threads. */
+#include "launcher.h"
+
+#define TRY(name, ...)                                                                             \
+    do {                                                                                           \
+        int code = launcher->gpu.name(__VA_ARGS__);                                                \
+        if (code != GPU_SUCCESS)                                                                   \
+            return (CudaFailure){#name, code};                                                     \
+    } while (0)
+
+static const CudaFailure FINE = {NULL, 0};
+
+CudaFailure event_take(Launcher *launcher, void **event) {
+    pthread_mutex_lock(&launcher->events_lock);
+    bool reuse = launcher->event_count && !launcher->borrowed;
+    *event = reuse ? launcher->events[--launcher->event_count] : NULL;
+    pthread_mutex_unlock(&launcher->events_lock);
+    void *created;
+    if (!*event) {
+        TRY(cuEventCreate, &created, GPU_EVENT_DISABLE_TIMING);
+        *event = created;
+    }
+    return FINE;
+}
+
+void event_return(Launcher *launcher, void *event) {
+    if (!event)
+        return;
+    pthread_mutex_lock(&launcher->events_lock);
+    if (launcher->event_count == launcher->event_room) {
+        launcher->event_room = 2 * launcher->event_room + 16;
+        void **larger = allocate(launcher->event_room * sizeof *larger);
+        for (size_t i = 0; i < launcher->event_count; i++)
+            larger[i] = launcher->events[i];
+        free(launcher->events);
+        launcher->events = larger;
+    }
+    launcher->events[launcher->event_count++] = event;
+    pthread_mutex_unlock(&launcher->events_lock);
+}
+
+void events_release(Launcher *launcher, Op *op) {
+    while (op->gpu.ready_count)
+        event_return(launcher, op->gpu.ready[--op->gpu.ready_count]);
+    if (op->gpu.ends_batch)
+        event_return(launcher, op->gpu.finished);
+}
+
+CudaFailure events_destroy(Launcher *launcher) {
+    pthread_mutex_lock(&launcher->events_lock);
+    launcher->events_closed = true;
+    while (launcher->event_users) {
+        pthread_mutex_unlock(&launcher->events_lock);
+        nanosleep(&(struct timespec){0, MILLISECOND}, NULL);
+        pthread_mutex_lock(&launcher->events_lock);
+    }
+    pthread_mutex_unlock(&launcher->events_lock);
+    CudaFailure first = FINE;
+    while (launcher->event_count) {
+        int code = launcher->gpu.cuEventDestroy(launcher->events[--launcher->event_count]);
+        if (code != GPU_SUCCESS && !first.call)
+            first = (CudaFailure){"cuEventDestroy", code};
+    }
+    return first;
+}
+
+typedef CudaFailure Action(Launcher *, Op *, void *const *streams, int count);
+
+static CudaFailure in_our_context(Launcher *launcher, Action *action, Op *op, void *const *streams,
+                                  int count) {
+    void *current;
+    TRY(cuCtxGetCurrent, &current);
+    if (current == launcher->options.context)
+        return action(launcher, op, streams, count);
+    TRY(cuCtxPushCurrent, launcher->options.context);
+    CudaFailure failure = action(launcher, op, streams, count);
+    TRY(cuCtxPopCurrent, &current);
+    return failure;
+}
+
+/* Callers come here without the GIL, so a close on another thread has to wait for them. */
+static CudaFailure unless_closed(Launcher *launcher, Action *action, Op *op, void *const *streams,
+                                 int count) {
+    pthread_mutex_lock(&launcher->events_lock);
+    bool open = !launcher->events_closed;
+    launcher->event_users += open;
+    pthread_mutex_unlock(&launcher->events_lock);
+    if (!open)
+        return FINE;
+    CudaFailure failure = in_our_context(launcher, action, op, streams, count);
+    pthread_mutex_lock(&launcher->events_lock);
+    launcher->event_users--;
+    pthread_mutex_unlock(&launcher->events_lock);
+    return failure;
+}
+
+static CudaFailure mark(Launcher *launcher, Op *op, void *const *streams, int count) {
+    for (int i = 0; i < count; i++) {
+        int capturing;
+        TRY(cuStreamIsCapturing, streams[i], &capturing);
+        op->gpu.captured |= capturing != 0;
+        /* The per-thread stream would mean another stream on the thread that launches. */
+        if (launcher->engine->options.direct && !op->gpu.on_own_stream &&
+            streams[i] != (void *)GPU_STREAM_PER_THREAD) {
+            op->gpu.on_own_stream = true;
+            op->gpu.stream = streams[i];
+        } else if (!capturing) {
+            void **event = &op->gpu.ready[op->gpu.ready_count];
+            CudaFailure failure = event_take(launcher, event);
+            if (failure.call)
+                return failure;
+            op->gpu.ready_count++;
+            TRY(cuEventRecord, *event, streams[i]);
+        }
+    }
+    return FINE;
+}
+
+CudaFailure launcher_mark(Launcher *launcher, Op *op, void *const *streams, int count) {
+    return unless_closed(launcher, mark, op, streams, count);
+}
+
+static CudaFailure wait_for(Launcher *launcher, void *event, void *stream) {
+    TRY(cuStreamWaitEvent, stream, event, 0);
+    return FINE;
+}
+
+static CudaFailure chain(Launcher *launcher, Op *op, void *const *streams, int count) {
+    (void)count;
+    /* The operation may end meanwhile. Its event must not then be recorded for some later batch. */
+    engine_lock(launcher->engine);
+    bool running = latch_stage(&op->latch) == STAGE_LAUNCHED;
+    void *event = op->gpu.finished;
+    if (running)
+        launcher->borrowed++;
+    engine_unlock(launcher->engine);
+    if (!running)
+        return FINE;
+    CudaFailure failure = wait_for(launcher, event, streams[0]);
+    launcher->borrowed--;
+    return failure;
+}
+
+CudaFailure launcher_chain(Launcher *launcher, Op *op, void *stream) {
+    return unless_closed(launcher, chain, op, &stream, 1);
+}

@@ -1,0 +1,412 @@
+#include "launcher.h"
+
+#include <sched.h>
+#include <sys/prctl.h>
+
+/* NCCL's queues are finite, and a launch that waits for room in them ignores an abort. */
+#define MAX_BATCHES_IN_FLIGHT 64
+#define SPIN_TIME (30 * MICROSECOND)
+#define IDLE_POLL (100 * MILLISECOND)
+
+static void fail(Launcher *launcher, const char *what, int64_t code) {
+    launcher->halted = true;
+    engine_lock(launcher->engine);
+    engine_report(launcher->engine, what, code);
+    engine_unlock(launcher->engine);
+}
+
+bool launcher_check(Launcher *launcher, const char *call, int status) {
+    if (status != GPU_SUCCESS && !(call[0] == 'n' && status == GPU_NCCL_IN_PROGRESS))
+        fail(launcher, call, status);
+    return !launcher->halted;
+}
+
+static bool may_go_on(Launcher *launcher) { return !launcher->halted && !launcher->engine->broken; }
+
+static bool try_handle(Launcher *launcher) { return sem_trywait(&launcher->handle_free) == 0; }
+
+bool launcher_take_handle(Launcher *launcher, uint64_t patience) {
+    uint64_t give_up_at = later_by(now_ns(), patience);
+    while (!try_handle(launcher)) {
+        if (now_ns() >= give_up_at)
+            return false;
+        struct timespec soon;
+        clock_gettime(CLOCK_REALTIME, &soon);
+        soon = to_timespec((uint64_t)soon.tv_sec * SECOND + (uint64_t)soon.tv_nsec + MILLISECOND);
+        if (sem_timedwait(&launcher->handle_free, &soon) == 0)
+            break;
+    }
+    return true;
+}
+
+void launcher_return_handle(Launcher *launcher) { sem_post(&launcher->handle_free); }
+
+/* With the handle taken. Returns the communicator's state, or -1 if we must stop. */
+static int read_state(Launcher *launcher) {
+    int state = GPU_SUCCESS;
+    bool fine = may_go_on(launcher) &&
+                CHECKED(launcher, ncclCommGetAsyncError, launcher->options.comm, &state) &&
+                launcher_check(launcher, "ncclCommGetAsyncError", state);
+    return fine ? state : -1;
+}
+
+static bool is_healthy(Launcher *launcher) {
+    if (!try_handle(launcher))
+        return may_go_on(launcher);
+    int state = read_state(launcher);
+    launcher_return_handle(launcher);
+    return state >= 0;
+}
+
+static bool within_time(Launcher *launcher, uint64_t now) {
+    if (now >= launcher->stalls_at)
+        fail(launcher, "stall", 0);
+    return may_go_on(launcher);
+}
+
+static void restart_clock(Launcher *launcher) {
+    launcher->stalls_at = later_by(now_ns(), launcher->options.stall_timeout);
+}
+
+/* How long to sleep between polls: an eighth of the wait so far, so that it adds little. */
+static uint64_t nap_after(uint64_t waited) {
+    return waited < SPIN_TIME ? 0 : min_u64(waited / 8, MILLISECOND);
+}
+
+static bool keep_waiting(Launcher *launcher, uint64_t since) {
+    uint64_t now = now_ns(), nap = nap_after(now - since);
+    struct timespec delay = to_timespec(nap);
+    nap ? (void)nanosleep(&delay, NULL) : (void)sched_yield();
+    return within_time(launcher, now);
+}
+
+/* 1 if the event has fired, 0 if not yet, -1 if we must stop. */
+static int query(Launcher *launcher, void *event) {
+    int status = launcher->gpu.cuEventQuery(event);
+    if (status != GPU_CUDA_NOT_READY && !launcher_check(launcher, "cuEventQuery", status))
+        return -1;
+    /* Asked after the event, since a kernel that failed ends like one that did not. */
+    return is_healthy(launcher) ? status == GPU_SUCCESS : -1;
+}
+
+static bool record(Launcher *launcher, void **event, void *stream) {
+    CudaFailure failure = event_take(launcher, event);
+    return (!failure.call || launcher_check(launcher, failure.call, failure.code)) &&
+           CHECKED(launcher, cuEventRecord, *event, stream);
+}
+
+bool launcher_await_stream(Launcher *launcher, void *stream) {
+    void *event;
+    int fired = record(launcher, &event, stream) ? 0 : -1;
+    for (uint64_t since = now_ns(); !fired;)
+        if (!(fired = query(launcher, event)) && !keep_waiting(launcher, since))
+            fired = -1;
+    event_return(launcher, event);
+    return fired > 0;
+}
+
+/* Completes the oldest batch. The log is read first, and may say that the event means nothing. */
+static bool complete(Launcher *launcher, OpQueue *queue) {
+    Engine *engine = launcher->engine;
+    engine_lock(engine);
+    atomic_thread_fence(memory_order_seq_cst);
+    engine_advance(engine);
+    bool sound = may_go_on(launcher);
+    for (bool last = !sound; !last;) {
+        Op *op = queue_pop(queue);
+        last = op->gpu.ends_batch;
+        engine_finish(engine, op, OUTCOME_SUCCESS);
+    }
+    engine_unlock(engine);
+    return sound;
+}
+
+/* Like query, for the oldest batch in flight. */
+static int retire(Launcher *launcher) {
+    int fired = query(launcher, launcher->in_flight.first->gpu.finished);
+    if (fired <= 0)
+        return fired;
+    if (!complete(launcher, &launcher->in_flight))
+        return -1;
+    launcher->batches_in_flight--;
+    restart_clock(launcher);
+    return 1;
+}
+
+bool launcher_drain(Launcher *launcher) {
+    for (uint64_t since = now_ns(); launcher->in_flight.first;) {
+        int retired = retire(launcher);
+        if (retired < 0 || (!retired && !keep_waiting(launcher, since)))
+            return false;
+    }
+    return true;
+}
+
+static bool launch_group(Launcher *launcher, void *stream) {
+    while (!launcher_take_handle(launcher, 10 * MILLISECOND))
+        if (!may_go_on(launcher))
+            return false;
+    bool fine = may_go_on(launcher) && CHECKED(launcher, ncclGroupStart);
+    if (fine) {
+        for (Op *op = launcher->launching.first; op && fine; op = op->next)
+            fine = issue_calls(launcher, op, stream);
+        /* A group must be ended even after a failure, or it would swallow this thread's calls. */
+        fine = CHECKED(launcher, ncclGroupEnd) && fine;
+    }
+    /* Until the state is back to success, the kernels may not be on the stream yet. */
+    for (uint64_t since = now_ns(); fine;) {
+        int state = read_state(launcher);
+        if (state == GPU_SUCCESS)
+            break;
+        fine = state >= 0 && keep_waiting(launcher, since);
+    }
+    launcher_return_handle(launcher);
+    return fine;
+}
+
+static bool prepare(Launcher *launcher, Op *op, void *stream) {
+    for (uint64_t since = now_ns(); op->gpu.lacks_output;)
+        if ((launcher->in_flight.first && retire(launcher) < 0) || !keep_waiting(launcher, since))
+            return false;
+    for (int i = 0; i < op->gpu.ready_count; i++)
+        if (!CHECKED(launcher, cuStreamWaitEvent, stream, op->gpu.ready[i], 0))
+            return false;
+    return stage_in(launcher, op, stream);
+}
+
+static bool finish_staged(Launcher *launcher, void *stream) {
+    for (Op *op = launcher->launching.first; op; op = op->next)
+        if (!stage_out(launcher, op, stream) || !stage_free(launcher, op, stream))
+            return false;
+    return launcher_await_stream(launcher, stream) && complete(launcher, &launcher->launching);
+}
+
+static bool send_off(Launcher *launcher, void *stream) {
+    OpQueue *batch = &launcher->launching;
+    /* The batch's last member owns the event. */
+    if (!record(launcher, &batch->last->gpu.finished, stream))
+        return false;
+    void *event = batch->last->gpu.finished;
+    engine_lock(launcher->engine);
+    for (Op *op; (op = queue_pop(batch));) {
+        op->gpu.finished = event;
+        queue_push(&launcher->in_flight, op);
+        latch_advance(&op->latch, STAGE_LAUNCHED);
+    }
+    engine_unlock(launcher->engine);
+    launcher->batches_in_flight++;
+    return true;
+}
+
+/* Direct ordering gives a batch its caller's stream, which knows nothing of the batch before. */
+static bool follow_previous(Launcher *launcher, void *stream, bool captured) {
+    Op *previous = launcher->in_flight.first ? launcher->in_flight.last : NULL;
+    return !previous || captured || previous->gpu.stream == stream ||
+           CHECKED(launcher, cuStreamWaitEvent, stream, previous->gpu.finished, 0);
+}
+
+static bool launch(Launcher *launcher) {
+    Op *first = launcher->launching.first;
+    bool staged = false, captured = false;
+    void *stream = launcher->options.stream;
+    for (Op *op = first; op; op = op->next) {
+        staged |= needs_staging(op);
+        captured |= op->gpu.captured;
+        if (op->gpu.on_own_stream)
+            stream = op->gpu.stream;
+    }
+    if (!launcher->in_flight.first)
+        restart_clock(launcher);
+    if (!follow_previous(launcher, stream, captured))
+        return false;
+    /* Staging waits on the host, where it could not see the earlier batches end. */
+    if (staged && !launcher_drain(launcher))
+        return false;
+    for (Op *op = first; op; op = op->next) {
+        op->gpu.stream = stream;
+        if (!prepare(launcher, op, stream))
+            return false;
+    }
+    if (!launch_group(launcher, stream))
+        return false;
+    if (captured)
+        return complete(launcher, &launcher->launching);
+    return staged ? finish_staged(launcher, stream) : send_off(launcher, stream);
+}
+
+static bool launch_in_range(Launcher *launcher) {
+    static const char *const names[] = {
+        "aiocoll.all_reduce", "aiocoll.reduce", "aiocoll.reduce_scatter", "aiocoll.broadcast",
+        "aiocoll.all_gather", "aiocoll.gather", "aiocoll.scatter",        "aiocoll.all_to_all",
+        "aiocoll.barrier",    "aiocoll.empty",  "aiocoll.send",           "aiocoll.recv"};
+    if (!launcher->gpu.nvtxRangePushA)
+        return launch(launcher);
+    const Op *first = launcher->launching.first;
+    launcher->gpu.nvtxRangePushA(first->next ? "aiocoll.group" : names[first->call->kind]);
+    bool fine = launch(launcher);
+    launcher->gpu.nvtxRangePop();
+    return fine;
+}
+
+/* Sleeps for at most `nap`, unless there is a batch to launch. */
+static void take_batch(Launcher *launcher, uint64_t nap) {
+    bool has_room = launcher->batches_in_flight < MAX_BATCHES_IN_FLIGHT;
+    if (!nap && !(has_room && launcher->waiting_count)) {
+        sched_yield();
+        return;
+    }
+    engine_lock(launcher->engine);
+    if (!(has_room && launcher->waiting.first) && !launcher->halted) {
+        struct timespec until = to_timespec(now_ns() + nap);
+        pthread_cond_timedwait(&launcher->arrived, &launcher->engine->lock, &until);
+    }
+    for (bool last = !has_room || !launcher->waiting.first; !last;) {
+        Op *op = queue_pop(&launcher->waiting);
+        last = op->gpu.ends_batch;
+        queue_push(&launcher->launching, op);
+        launcher->waiting_count--;
+    }
+    engine_unlock(launcher->engine);
+}
+
+static void *run(void *argument) {
+    Launcher *launcher = argument;
+    /* The default would add 50 µs to each nap. */
+    prctl(PR_SET_TIMERSLACK, 1000);
+    /* Otherwise a graph capture on another thread makes our queries illegal. */
+    int mode = GPU_CAPTURE_MODE_RELAXED;
+    bool fine = CHECKED(launcher, cuCtxSetCurrent, launcher->options.context) &&
+                CHECKED(launcher, cuThreadExchangeStreamCaptureMode, &mode);
+    uint64_t moved_at = now_ns();
+    while (fine) {
+        uint64_t now = now_ns(), nap = nap_after(now - moved_at);
+        take_batch(launcher, nap && !launcher->in_flight.first ? IDLE_POLL : nap);
+        bool moved = launcher->launching.first;
+        if (moved && !(may_go_on(launcher) && launch_in_range(launcher)))
+            break;
+        if (launcher->in_flight.first) {
+            int retired = retire(launcher);
+            moved |= retired > 0;
+            fine = retired > 0 || (retired == 0 && within_time(launcher, now));
+        } else if (nap) {
+            fine = is_healthy(launcher);
+        }
+        if (moved)
+            moved_at = now_ns();
+    }
+    return NULL;
+}
+
+static bool describe(Backend *backend, Op *op, bool room_for_input) {
+    (void)backend, (void)room_for_input;
+    op->eager = true;
+    return false;
+}
+
+static void find_output(Launcher *launcher, Op *op, uint64_t bytes) {
+    if (op->has_output || !bytes)
+        return;
+    /* Without an array of its own, a rank receives where the sender had the data. */
+    const Call *model =
+        op->call->flags & CALL_HAS_ARRAY ? op->call : op->links[op->call->peer].call;
+    if (model->flags & CALL_ON_DEVICE) {
+        op->output = (View){.bytes = bytes, .on_device = true};
+        op->gpu.lacks_output = true;
+        *(launcher->lacking ? &launcher->lacking_last->gpu.next_lacking : &launcher->lacking) = op;
+        launcher->lacking_last = op;
+        engine_call_service(launcher->engine);
+    } else if (!op_ensure_output(op, bytes)) {
+        launcher->halted = true;
+        engine_report(launcher->engine, "memory", (int64_t)bytes);
+    }
+}
+
+static void start(Backend *backend, OpQueue batch) {
+    Launcher *launcher = (Launcher *)backend;
+    batch.last->gpu.ends_batch = true;
+    for (Op *op; (op = queue_pop(&batch));) {
+        find_output(launcher, op, op_plan(op, launcher->engine->options.rank));
+        queue_push(&launcher->waiting, op);
+        launcher->waiting_count++;
+    }
+    pthread_cond_signal(&launcher->arrived);
+}
+
+Op *launcher_find_lacking(Launcher *launcher) {
+    engine_lock(launcher->engine);
+    Op *op = launcher->engine->broken ? NULL : launcher->lacking;
+    if (op)
+        launcher->lacking = op->gpu.next_lacking;
+    engine_unlock(launcher->engine);
+    return op;
+}
+
+void launcher_provide(Op *op, char *result) {
+    op->output.base = result;
+    op->has_output = true;
+    /* Partner: prepare, which then reads the address and the events. */
+    op->gpu.lacks_output = false;
+}
+
+static Step step(Backend *backend, bool by_caller) {
+    (void)backend, (void)by_caller;
+    return STEP_IDLE;
+}
+
+static void release(Backend *backend, Op *op) { events_release((Launcher *)backend, op); }
+
+void launcher_halt(Launcher *launcher) {
+    engine_lock(launcher->engine);
+    launcher->halted = true;
+    pthread_cond_signal(&launcher->arrived);
+    engine_unlock(launcher->engine);
+}
+
+void launcher_join(Launcher *launcher) {
+    if (launcher->started)
+        pthread_join(launcher->thread, NULL);
+    launcher->started = false;
+}
+
+void launcher_fail_rest(Launcher *launcher) {
+    for (Op *op = launcher->launching.first; op; op = op->next)
+        stage_free(launcher, op, launcher->options.stream);
+    OpQueue *queues[] = {&launcher->in_flight, &launcher->launching, &launcher->waiting};
+    engine_lock(launcher->engine);
+    launcher->lacking = NULL;
+    for (size_t i = 0; i < 3; i++)
+        for (Op *op; (op = queue_pop(queues[i]));)
+            engine_finish(launcher->engine, op, OUTCOME_BROKEN);
+    engine_unlock(launcher->engine);
+}
+
+static void destroy(Backend *backend) {
+    Launcher *launcher = (Launcher *)backend;
+    pthread_cond_destroy(&launcher->arrived);
+    pthread_mutex_destroy(&launcher->events_lock);
+    sem_destroy(&launcher->handle_free);
+    free(launcher->events);
+    free(launcher);
+}
+
+Backend *launcher_new(Engine *engine) {
+    Launcher *launcher = allocate_zeroed(sizeof *launcher);
+    launcher->backend = (Backend){describe, start, step, release, destroy};
+    launcher->engine = engine;
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&launcher->arrived, &attributes);
+    pthread_condattr_destroy(&attributes);
+    pthread_mutex_init(&launcher->events_lock, NULL);
+    sem_init(&launcher->handle_free, 0, 1);
+    return &launcher->backend;
+}
+
+int launcher_start(Launcher *launcher, const Gpu *gpu, const LauncherOptions *options) {
+    launcher->gpu = *gpu;
+    launcher->options = *options;
+    int error = start_thread(&launcher->thread, "aiocoll-nccl", run, launcher);
+    launcher->started = !error;
+    return error;
+}

@@ -1,0 +1,73 @@
+/* The Python types. This folder is the only one that sees Python, and only while it has the GIL. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "../core/engine.h"
+
+#include <errno.h>
+
+typedef struct {
+    PyObject_HEAD Engine engine;
+    Py_buffer segment;
+    bool ready, on_gpu;
+    bool closed;          /* the engine must not be entered again */
+    unsigned birth_forks; /* a forked child has the memory, but neither threads nor rights */
+} EngineObject;
+
+typedef struct {
+    PyObject_HEAD Scope scope;
+    EngineObject *owner;
+} ScopeObject;
+
+/* The engine holds a reference from submission until the ticket is reaped. */
+typedef struct {
+    PyObject_HEAD Op op;
+    ScopeObject *scope; /* NULL for a ticket that Python finishes itself */
+    PyObject *record;   /* holds op.call until it is submitted */
+    Py_buffer borrowed; /* of a plain array */
+} TicketObject;
+
+typedef struct {
+    PyObject_HEAD Notifier *notifier;
+} NotifierObject;
+
+extern PyTypeObject *EngineType, *ScopeType, *TicketType, *NotifierType, *MemoryType;
+extern PyType_Spec engine_spec, scope_spec, ticket_spec, notifier_spec, memory_spec;
+extern PyObject *CudaCallFailed;
+extern unsigned forks;
+
+static inline bool engine_is_usable(const EngineObject *self) {
+    return self->ready && !self->closed && self->birth_forks == forks;
+}
+
+static inline TicketObject *ticket_of(Op *op) {
+    return (TicketObject *)((char *)op - offsetof(TicketObject, op));
+}
+
+#define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))(function), flags, NULL}
+
+void free_object(PyObject *self);
+bool expect_arguments(const char *name, Py_ssize_t given, Py_ssize_t wanted);
+bool expect_type(PyObject *object, PyTypeObject *type);
+bool seconds_to_ns(PyObject *seconds, uint64_t *ns); /* None is NEVER */
+PyObject *entry_to_bytes(const Entry *entry);        /* None for NULL */
+PyObject *ranks_to_list(Ranks ranks);
+PyObject *memory_adopt(char *memory, uint64_t bytes);
+void release_successes(EngineObject *self);
+PyObject *new_turn(PyObject *module, PyObject *unused);
+
+/* Methods of Engine that only the NCCL backend uses, in gpu.c. */
+bool mark_streams(EngineObject *self, Op *op, PyObject *streams);
+PyObject *gpu_function_names(void);
+PyObject *gpu_start(EngineObject *self, PyObject *args);
+PyObject *gpu_take_handle(EngineObject *self, PyObject *patience);
+PyObject *gpu_return_handle(EngineObject *self, PyObject *unused);
+PyObject *gpu_halt(EngineObject *self, PyObject *unused);
+PyObject *gpu_join(EngineObject *self, PyObject *unused);
+PyObject *gpu_fail_rest(EngineObject *self, PyObject *unused);
+PyObject *gpu_destroy_events(EngineObject *self, PyObject *unused);
+PyObject *gpu_find_lacking(EngineObject *self, PyObject *unused);
+PyObject *gpu_provide(EngineObject *self, PyObject *args);
+PyObject *gpu_chain(EngineObject *self, PyObject *args);

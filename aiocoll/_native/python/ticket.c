@@ -1,0 +1,304 @@
+/* Ticket: an operation as Python holds it. */
+#include "objects.h"
+
+/* How long a thread's tasks may go on finishing work without giving their loop a turn. */
+#define TURN_LENGTH (500 * MICROSECOND)
+/* In case the task that was to start the next turn is never resumed. */
+#define TURN_LOST (100 * MILLISECOND)
+
+enum { POLL_READY, POLL_PENDING, POLL_TURN_OVER, POLL_START_TURN };
+
+static _Thread_local uint64_t turn_started, turn_ended;
+
+PyObject *new_turn(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    turn_started = now_ns();
+    turn_ended = 0;
+    Py_RETURN_NONE;
+}
+
+static bool is_done(TicketObject *self) { return latch_stage(&self->op.latch) == STAGE_DONE; }
+
+/* The engine, if it has this ticket and is still running. */
+static Engine *engine_with(TicketObject *self) {
+    bool has_it = self->op.id && engine_is_usable(self->scope->owner);
+    return has_it ? &self->scope->owner->engine : NULL;
+}
+
+static bool drive(TicketObject *self, bool spin) {
+    Engine *engine = is_done(self) ? NULL : engine_with(self);
+    if (engine)
+        engine_drive(engine, spin && !self->scope->owner->on_gpu ? &self->op : NULL);
+    return is_done(self);
+}
+
+static PyObject *ticket_poll(TicketObject *self, PyObject *unused) {
+    (void)unused;
+    uint64_t now = now_ns();
+    if (now - turn_started < TURN_LENGTH)
+        return PyLong_FromLong(drive(self, true) ? POLL_READY : POLL_PENDING);
+    if (now - turn_ended < TURN_LOST)
+        return PyLong_FromLong(POLL_TURN_OVER);
+    turn_ended = now;
+    return PyLong_FromLong(POLL_START_TURN);
+}
+
+static PyObject *ticket_advance(TicketObject *self, PyObject *spin) {
+    return PyBool_FromLong(drive(self, spin == Py_True));
+}
+
+static PyObject *ticket_stage(TicketObject *self, PyObject *unused) {
+    (void)unused;
+    return PyLong_FromLong(latch_stage(&self->op.latch));
+}
+
+static PyObject *ticket_outcome(TicketObject *self, PyObject *unused) {
+    (void)unused;
+    if (!is_done(self))
+        return PyLong_FromLong(-1);
+    /* The engine's reference would otherwise keep the arrays until the next operation. */
+    if (engine_with(self))
+        release_successes(self->scope->owner);
+    return PyLong_FromLong(self->op.outcome);
+}
+
+static PyObject *ticket_watch(TicketObject *self, PyObject *args) {
+    NotifierObject *notifier;
+    unsigned long long token;
+    int stage;
+    if (!PyArg_ParseTuple(args, "O!Ki", NotifierType, &notifier, &token, &stage))
+        return NULL;
+    Engine *engine = engine_with(self);
+    if (engine)
+        engine_attend(engine, &self->op);
+    return PyBool_FromLong(latch_watch(&self->op.latch, stage, notifier->notifier, token));
+}
+
+static PyObject *ticket_unwatch(TicketObject *self, PyObject *args) {
+    NotifierObject *notifier;
+    unsigned long long token;
+    if (!PyArg_ParseTuple(args, "O!K", NotifierType, &notifier, &token))
+        return NULL;
+    latch_unwatch(&self->op.latch, notifier->notifier, token);
+    Py_RETURN_NONE;
+}
+
+static PyObject *ticket_finish(TicketObject *self, PyObject *unused) {
+    (void)unused;
+    if (self->op.id)
+        return PyErr_Format(PyExc_RuntimeError, "only the engine finishes a submitted ticket");
+    latch_advance(&self->op.latch, STAGE_DONE);
+    Py_RETURN_NONE;
+}
+
+static PyObject *ticket_withdraw(TicketObject *self, PyObject *unused) {
+    (void)unused;
+    Engine *engine = engine_with(self);
+    return PyBool_FromLong(engine && engine_withdraw(engine, &self->op));
+}
+
+static bool parse_view(PyObject *description, View *view) {
+    if (description == Py_None)
+        return true;
+    if (!PyTuple_Check(description) || PyTuple_Size(description) != 4) {
+        PyErr_SetString(PyExc_TypeError, "a view is (address, bytes, on_device, strides)");
+        return false;
+    }
+    view->base = PyLong_AsVoidPtr(PyTuple_GetItem(description, 0));
+    view->bytes = PyLong_AsUnsignedLongLong(PyTuple_GetItem(description, 1));
+    view->on_device = PyTuple_GetItem(description, 2) == Py_True;
+    PyObject *strides = PyTuple_GetItem(description, 3);
+    char *packed;
+    Py_ssize_t length;
+    if (strides != Py_None && PyBytes_AsStringAndSize(strides, &packed, &length) == 0) {
+        memcpy(&view->run_bytes, packed, sizeof view->run_bytes);
+        size_t bytes = (size_t)length - sizeof view->run_bytes;
+        view->axes = memcpy(allocate(bytes), packed + sizeof view->run_bytes, bytes);
+        view->axis_count = (int)(bytes / sizeof(Axis));
+    }
+    return !PyErr_Occurred();
+}
+
+static bool set_call(TicketObject *self, PyObject *scope, PyObject *record, PyObject *timeout) {
+    char *call = PyBytes_AsString(record);
+    if (!call || !expect_type(scope, ScopeType) || !seconds_to_ns(timeout, &self->op.deadline))
+        return false;
+    if (self->scope) {
+        PyErr_SetString(PyExc_RuntimeError, "a ticket is prepared once");
+        return false;
+    }
+    self->scope = (ScopeObject *)Py_NewRef(scope);
+    self->record = Py_NewRef(record);
+    self->op.scope = &self->scope->scope;
+    self->op.call = (Call *)call;
+    return true;
+}
+
+static PyObject *ticket_prepare(TicketObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (!expect_arguments("_prepare", count, 6) || !set_call(self, args[0], args[1], args[2]) ||
+        !parse_view(args[3], &self->op.input) || !parse_view(args[4], &self->op.output))
+        return NULL;
+    self->op.has_output = args[4] != Py_None;
+    if (args[5] != Py_None)
+        self->op.gpu.device_scalar = PyLong_AsVoidPtr(args[5]);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+/* Until submission, `deadline` holds the timeout. */
+static void start_clock(Op *op) {
+    if (op->deadline != NEVER)
+        op->deadline = later_by(now_ns(), op->deadline);
+}
+
+/* Not one of the engine's own answers. */
+enum { SUBMIT_CAPTURED = 100, SUBMIT_CAPTURE_REFUSED };
+
+static bool can_be_captured(const Engine *engine, const Op *first) {
+    bool has_stream = false;
+    for (const Op *op = first; op; op = op->sibling) {
+        if ((op->input.bytes && !op->input.on_device) ||
+            (op->output.bytes && !op->output.on_device) || op->gpu.ready_count)
+            return false;
+        has_stream |= op->gpu.on_own_stream;
+    }
+    return engine->options.direct && has_stream;
+}
+
+static int submit_marked(EngineObject *owner, Op *first) {
+    if (!engine_is_usable(owner))
+        return SUBMIT_CLOSED;
+    bool captured = owner->on_gpu && first->gpu.captured;
+    if (captured && !can_be_captured(&owner->engine, first))
+        return SUBMIT_CAPTURE_REFUSED;
+    /* Beforehand, since the engine unchains the members that it accepts. */
+    for (Op *op = first; op; op = op->sibling) {
+        start_clock(op);
+        Py_INCREF((PyObject *)ticket_of(op));
+    }
+    SubmitResult result = engine_submit(&owner->engine, first);
+    if (result != SUBMIT_OK)
+        for (Op *op = first; op; op = op->sibling)
+            Py_DECREF((PyObject *)ticket_of(op));
+    return result == SUBMIT_OK && captured ? SUBMIT_CAPTURED : (int)result;
+}
+
+static PyObject *submit(TicketObject *first, PyObject *streams) {
+    EngineObject *owner = first->scope->owner;
+    bool marks = streams && owner->on_gpu && engine_is_usable(owner);
+    int result =
+        marks && !mark_streams(owner, &first->op, streams) ? -1 : submit_marked(owner, &first->op);
+    if (marks && result != SUBMIT_OK && result != SUBMIT_CAPTURED)
+        owner->engine.backend->release(owner->engine.backend, &first->op);
+    if (result < 0)
+        return NULL;
+    if (engine_is_usable(owner))
+        release_successes(owner);
+    return PyLong_FromLong(result);
+}
+
+static bool is_ready_to_submit(PyObject *object) {
+    if (!expect_type(object, TicketType))
+        return false;
+    TicketObject *ticket = (TicketObject *)object;
+    if (!ticket->scope || ticket->op.id)
+        PyErr_SetString(PyExc_RuntimeError, "a ticket is prepared, then submitted once");
+    return ticket->scope && !ticket->op.id;
+}
+
+static PyObject *ticket_submit(TicketObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (!expect_arguments("_submit", count, 2) || !is_ready_to_submit((PyObject *)self) ||
+        !expect_type(args[0], &PyTuple_Type))
+        return NULL;
+    Op *last = &self->op;
+    for (Py_ssize_t i = 0; i < PyTuple_Size(args[0]); i++) {
+        PyObject *member = PyTuple_GetItem(args[0], i);
+        if (!is_ready_to_submit(member))
+            return NULL;
+        last = last->sibling = &((TicketObject *)member)->op;
+    }
+    return submit(self, args[1] == Py_None ? NULL : args[1]);
+}
+
+/* The short way for an operation in place on a contiguous, writable host array. */
+static PyObject *ticket_submit_plain(TicketObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (!expect_arguments("_submit_plain", count, 4))
+        return NULL;
+    if (PyObject_GetBuffer(args[3], &self->borrowed, PyBUF_WRITABLE) < 0) {
+        PyErr_Clear();
+        return PyLong_FromLong(-1);
+    }
+    if (!set_call(self, args[0], args[1], args[2]))
+        return NULL;
+    self->op.input = (View){.base = self->borrowed.buf, .bytes = (uint64_t)self->borrowed.len};
+    self->op.output = self->op.input;
+    self->op.has_output = true;
+    return submit(self, NULL);
+}
+
+static PyObject *ticket_calls(TicketObject *self, PyObject *unused) {
+    (void)unused;
+    PyObject *list = PyList_New(self->op.link_count);
+    for (int rank = 0; list && rank < self->op.link_count; rank++) {
+        const Call *call = self->op.links[rank].call;
+        PyObject *item =
+            call ? PyBytes_FromStringAndSize((const char *)call, call_payload(call) - (char *)call)
+                 : Py_NewRef(Py_None);
+        if (!item || PyList_SetItem(list, rank, item) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
+static PyObject *ticket_evidence(TicketObject *self, PyObject *unused) {
+    (void)unused;
+    PyObject *entries = PyList_New(self->op.link_count);
+    for (int rank = 0; entries && rank < self->op.link_count; rank++) {
+        PyObject *item = entry_to_bytes(self->op.links[rank].entry);
+        if (!item || PyList_SetItem(entries, rank, item) < 0)
+            Py_CLEAR(entries);
+    }
+    return Py_BuildValue("NNNK", entries, entry_to_bytes(self->op.cause),
+                         ranks_to_list(self->op.ranks), (unsigned long long)self->op.sequence);
+}
+
+static PyObject *ticket_take_result(TicketObject *self, PyObject *unused) {
+    (void)unused;
+    if (!is_done(self) || !self->op.allocated)
+        Py_RETURN_NONE;
+    PyObject *memory = memory_adopt(self->op.allocated, self->op.output.bytes);
+    if (memory)
+        self->op.allocated = NULL;
+    return memory;
+}
+
+static void ticket_dealloc(TicketObject *self) {
+    op_clear(&self->op);
+    if (self->borrowed.obj)
+        PyBuffer_Release(&self->borrowed);
+    Py_XDECREF(self->record);
+    Py_XDECREF((PyObject *)self->scope);
+    free_object((PyObject *)self);
+}
+
+static PyMethodDef methods[] = {METHOD("_prepare", ticket_prepare, METH_FASTCALL),
+                                METHOD("_submit", ticket_submit, METH_FASTCALL),
+                                METHOD("_submit_plain", ticket_submit_plain, METH_FASTCALL),
+                                METHOD("_poll", ticket_poll, METH_NOARGS),
+                                METHOD("_advance", ticket_advance, METH_O),
+                                METHOD("_stage", ticket_stage, METH_NOARGS),
+                                METHOD("_outcome", ticket_outcome, METH_NOARGS),
+                                METHOD("_watch", ticket_watch, METH_VARARGS),
+                                METHOD("_unwatch", ticket_unwatch, METH_VARARGS),
+                                METHOD("_finish", ticket_finish, METH_NOARGS),
+                                METHOD("_withdraw", ticket_withdraw, METH_NOARGS),
+                                METHOD("_calls", ticket_calls, METH_NOARGS),
+                                METHOD("_evidence", ticket_evidence, METH_NOARGS),
+                                METHOD("_take_result", ticket_take_result, METH_NOARGS),
+                                {0}};
+
+PyType_Spec ticket_spec = {"aiocoll._native._core.Ticket", sizeof(TicketObject), 0,
+                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+                           (PyType_Slot[]){{Py_tp_new, PyType_GenericNew},
+                                           {Py_tp_dealloc, ticket_dealloc},
+                                           {Py_tp_methods, methods},
+                                           {0}}};

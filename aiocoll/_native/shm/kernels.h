@@ -1,0 +1,12 @@
+/* Reductions with NCCL's arithmetic, so that a program gives the same kind of answer everywhere. */
+#pragma once
+
+#include "../core/record.h"
+
+void kernels_setup(void);
+const char *kernels_name(void);
+
+/* Combines the sources in order, so every rank that does it gets the same bits. `into` may be
+ * one of them. `calls` give the type, the reduction and each source's PreMulSum factor. */
+void reduce(char *into, const char *const *sources, const Call *const *calls, int count,
+            uint64_t bytes);

@@ -1,0 +1,9 @@
+/* The shared-memory backend: which transfer runs when, and on which thread. */
+#pragma once
+
+#include "../core/engine.h"
+
+Backend *shm_new(Engine *engine, char *slots);
+
+/* The memory of `comm.empty`, for all ranks. Arrays inside it are read where they lie. */
+void shm_set_heap(Backend *backend, char *heap, uint64_t bytes);

@@ -1,0 +1,238 @@
+#include "transfer.h"
+
+#include "kernels.h"
+
+/* Below this, one round of reading everything beats two rounds of reading less. */
+#define ONE_PHASE_BYTES (16 * KIB)
+
+static uint64_t rounds_in(const Op *op, uint64_t bytes) {
+    return bytes <= op->shm.piece ? bytes > 0 : (bytes + op->shm.piece - 1) / op->shm.piece;
+}
+
+static Span piece_of(const Op *op, Span span, uint64_t round) {
+    uint64_t start = min_u64(round * op->shm.piece, span.bytes);
+    return (Span){span.offset + start, min_u64(op->shm.piece, span.bytes - start)};
+}
+
+static Rack rack_of(const Mover *mover, const Op *op, int owner, int rack) {
+    return slots_rack(mover->slots, mover->log, owner, op->shm.bulk ? LANE_BULK : LANE_SMALL, rack);
+}
+
+static void plan_two_phases(Op *op, int own_rank) {
+    uint64_t bytes = op->input.bytes, size = (unsigned)op->link_count;
+    uint64_t segment = round_up((bytes + size - 1) / size, CACHE_LINE);
+    for (unsigned rank = 0; rank < size; rank++) {
+        uint64_t start = min_u64(rank * segment, bytes);
+        op->links[rank].send = (Span){start, min_u64(segment, bytes - start)};
+    }
+    for (unsigned rank = 0; rank < size; rank++) {
+        op->links[rank].recv = op->links[own_rank].send;
+        op->links[rank].from = op->links[own_rank].send.offset;
+    }
+}
+
+uint64_t transfer_plan(Op *op, int own_rank) {
+    uint64_t result_bytes = op_plan(op, own_rank);
+    unsigned flags = op->call->flags, size = (unsigned)op->link_count;
+    for (unsigned rank = 0; rank < size; rank++)
+        if (op->links[rank].call)
+            flags |= op->links[rank].call->flags;
+    Kind kind = op->call->kind;
+    op->shm.bulk = flags & CALL_BULK;
+    /* In one phase, a shared array reduced in place would be overwritten while peers read it. */
+    op->shm.two_phase = kind == KIND_ALL_REDUCE && size > 1 &&
+                        ((flags & CALL_SHARED) || (size > 2 && result_bytes > ONE_PHASE_BYTES));
+    op->shm.split = op->shm.two_phase || kind == KIND_REDUCE_SCATTER || kind == KIND_SCATTER ||
+                    kind == KIND_ALL_TO_ALL;
+    op->shm.piece = op->shm.bulk ? BULK_SLOT_BYTES : SMALL_SLOT_BYTES;
+    if (op->shm.split)
+        op->shm.piece = op->shm.piece / size / CACHE_LINE * CACHE_LINE;
+    if (op->shm.two_phase)
+        plan_two_phases(op, own_rank);
+
+    uint64_t most = 0;
+    for (unsigned rank = 0; rank < size; rank++)
+        if ((int)rank != own_rank)
+            most = max_u64(most, op->links[rank].send.bytes);
+    op->shm.rounds = op->call->flags & CALL_INLINE   ? 0
+                     : op->call->flags & CALL_SHARED ? most > 0
+                                                     : rounds_in(op, most);
+    return result_bytes;
+}
+
+bool transfer_is_local(const Op *op) {
+    for (int rank = 0; rank < op->link_count; rank++)
+        if (op->links[rank].recv.bytes && !(op->links[rank].call->flags & CALL_INLINE))
+            return false;
+    /* A send to this same rank must outlast its receive, unless its data rode in the log. */
+    return !op->shm.rounds &&
+           !(op->partner && op->call->kind == KIND_SEND && !(op->call->flags & CALL_INLINE));
+}
+
+static bool offer(const Mover *mover, Op *op) {
+    int own_rank = mover->log->rank;
+    if (op->shm.published == op->shm.rounds)
+        return false;
+    Rack rack = rack_of(mover, op, own_rank, RACK_INPUTS);
+    int slot = rack_find_free(&rack);
+    if (slot == NO_SLOT)
+        return false;
+    Ranks readers = {0};
+    bool filled = op->call->flags & CALL_SHARED;
+    for (int rank = 0; rank < op->link_count; rank++) {
+        Span piece = piece_of(op, op->links[rank].send, op->shm.published);
+        if (rank == own_rank || !piece.bytes)
+            continue;
+        ranks_add(&readers, rank);
+        if (filled)
+            continue;
+        char *place = rack_slot(&rack, slot) + (op->shm.split ? (unsigned)rank * op->shm.piece : 0);
+        view_read(&op->input, piece.offset, place, piece.bytes);
+        filled = !op->shm.split;
+    }
+    rack_publish(&rack, slot, op->id, op->shm.published++, readers);
+    return true;
+}
+
+typedef struct {
+    const char *data; /* NULL if it has not been offered yet */
+    int slot;         /* to release afterwards */
+} Offer;
+
+static Offer find_offer(const Mover *mover, const Op *op, int source, uint64_t round) {
+    const Link *link = &op->links[source];
+    Span piece = piece_of(op, (Span){link->from, link->recv.bytes}, round);
+    int own_rank = mover->log->rank;
+    if (link->call->flags & CALL_INLINE)
+        return (Offer){call_payload(link->call) + piece.offset, NO_SLOT};
+    if (source == own_rank) {
+        const View *input = op->partner ? &op->partner->input : &op->input;
+        return (Offer){view_peek(input, piece.offset, piece.bytes, mover->scratch[0]), NO_SLOT};
+    }
+    bool shared = link->call->flags & CALL_SHARED;
+    Rack rack = rack_of(mover, op, source, RACK_INPUTS);
+    int slot = rack_find(&rack, link->id, shared ? 0 : round);
+    if (slot == NO_SLOT)
+        return (Offer){NULL, NO_SLOT};
+    if (!shared)
+        return (Offer){rack_slot(&rack, slot) + (op->shm.split ? own_rank * op->shm.piece : 0),
+                       slot};
+    bool last = round + 1 == rounds_in(op, link->recv.bytes);
+    return (Offer){mover->heap + link->call->shared_offset + piece.offset, last ? slot : NO_SLOT};
+}
+
+static void release(const Mover *mover, const Op *op, int source, int slot) {
+    if (slot == NO_SLOT)
+        return;
+    Rack rack = rack_of(mover, op, source, RACK_INPUTS);
+    rack_release(&rack, slot);
+}
+
+static bool copy_from(const Mover *mover, Op *op, int source) {
+    Link *link = &op->links[source];
+    Span piece = piece_of(op, link->recv, link->cursor[RACK_INPUTS]);
+    if (!piece.bytes)
+        return false;
+    Offer found = find_offer(mover, op, source, link->cursor[RACK_INPUTS]);
+    if (!found.data)
+        return false;
+    view_write(&op->output, piece.offset, found.data, piece.bytes);
+    release(mover, op, source, found.slot);
+    link->cursor[RACK_INPUTS]++;
+    return true;
+}
+
+static bool results_are_shared(const Call *call) { return call->flags & CALL_IN_PLACE; }
+
+static bool reduce_round(const Mover *mover, Op *op) {
+    int own_rank = mover->log->rank, size = op->link_count;
+    uint64_t round = op->shm.reduced;
+    Span piece = piece_of(op, op->links[own_rank].recv, round);
+    /* In place, our input must be offered before its piece is overwritten. */
+    if (!piece.bytes || (op->shm.published < op->shm.rounds && op->shm.published <= round))
+        return false;
+    Rack results = rack_of(mover, op, own_rank, RACK_RESULTS);
+    int result_slot = op->shm.two_phase ? rack_find_free(&results) : NO_SLOT;
+    if (op->shm.two_phase && result_slot == NO_SLOT)
+        return false;
+
+    const char *sources[MAX_RANKS];
+    const Call *calls[MAX_RANKS];
+    int slots[MAX_RANKS];
+    /* Our own comes last, since a strided one has to be gathered. */
+    for (int step = 1; step <= size; step++) {
+        int rank = (own_rank + step) % size;
+        Offer found = find_offer(mover, op, rank, round);
+        if (!found.data)
+            return false;
+        sources[rank] = found.data;
+        slots[rank] = found.slot;
+        calls[rank] = op->links[rank].call;
+    }
+    char *into = op->output.axis_count ? mover->scratch[1] : op->output.base + piece.offset;
+    if (op->shm.two_phase && !results_are_shared(op->call))
+        into = rack_slot(&results, result_slot);
+    reduce(into, sources, calls, size, piece.bytes);
+    for (int rank = 0; rank < size; rank++)
+        release(mover, op, rank, slots[rank]);
+    if (op->shm.two_phase) {
+        Ranks readers = {0};
+        for (int rank = 0; rank < size; rank++)
+            if (rank != own_rank)
+                ranks_add(&readers, rank);
+        rack_publish(&results, result_slot, op->id, round, readers);
+    }
+    view_write(&op->output, piece.offset, into, piece.bytes);
+    op->shm.reduced++;
+    return true;
+}
+
+static bool collect_result(const Mover *mover, Op *op, int source) {
+    Link *link = &op->links[source];
+    Span piece = piece_of(op, link->send, link->cursor[RACK_RESULTS]);
+    if (source == mover->log->rank || !piece.bytes)
+        return false;
+    Rack rack = rack_of(mover, op, source, RACK_RESULTS);
+    int slot = rack_find(&rack, link->id, link->cursor[RACK_RESULTS]);
+    if (slot == NO_SLOT)
+        return false;
+    const char *data = results_are_shared(link->call)
+                           ? mover->heap + link->call->shared_offset + piece.offset
+                           : rack_slot(&rack, slot);
+    view_write(&op->output, piece.offset, data, piece.bytes);
+    rack_release(&rack, slot);
+    link->cursor[RACK_RESULTS]++;
+    return true;
+}
+
+bool transfer_step(const Mover *mover, Op *op) {
+    bool moved = offer(mover, op);
+    bool reduces = call_reduces(op->call);
+    if (reduces)
+        moved |= reduce_round(mover, op);
+    if (reduces && !op->shm.two_phase)
+        return moved;
+    for (int source = 0; source < op->link_count; source++)
+        moved |= reduces ? collect_result(mover, op, source) : copy_from(mover, op, source);
+    return moved;
+}
+
+bool transfer_is_over(const Mover *mover, const Op *op) {
+    int own_rank = mover->log->rank;
+    if (op->shm.published < op->shm.rounds)
+        return false;
+    for (int rank = 0; rank < op->link_count; rank++) {
+        const Link *link = &op->links[rank];
+        uint64_t taken = call_reduces(op->call) ? op->shm.reduced : link->cursor[RACK_INPUTS];
+        if (taken < rounds_in(op, link->recv.bytes))
+            return false;
+        if (op->shm.two_phase && rank != own_rank &&
+            link->cursor[RACK_RESULTS] < rounds_in(op, link->send.bytes))
+            return false;
+    }
+    if (!(op->call->flags & CALL_SHARED))
+        return true;
+    Rack inputs = rack_of(mover, op, own_rank, RACK_INPUTS);
+    Rack results = rack_of(mover, op, own_rank, RACK_RESULTS);
+    return !rack_holds(&inputs, op->id) && !rack_holds(&results, op->id);
+}

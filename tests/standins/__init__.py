@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parent
@@ -19,32 +20,61 @@ LIBNCCL = "libnccl.so.2"
 C_FLAGS = ("-std=c11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Wno-missing-field-initializers")
 
 _CACHE = SOURCES.parents[1] / "build" / "standins"
-_LIBRARY_FLAGS = ("-O2", "-ftree-vectorize", "-g", "-shared", "-fPIC", "-fvisibility=hidden")
+_CODE_FLAGS = ("-O2", "-ftree-vectorize", "-g", "-fPIC", "-fvisibility=hidden", "-pthread")
+_FIRST_VERSIONS = {
+    "ncclCommRegister": 21900,
+    "ncclCommDeregister": 21900,
+    "ncclMemAlloc": 21900,
+    "ncclMemFree": 21900,
+    "ncclCommInitRankScalable": 22300,
+    "ncclAlltoAll": 22803,
+    "ncclGather": 22803,
+    "ncclScatter": 22803,
+}
 
 
 @functools.cache
-def build() -> Path:
-    """Return the directory that holds both libraries, compiling them if the sources changed."""
-    digest = hashlib.sha256(repr((C_FLAGS, _LIBRARY_FLAGS)).encode())
+def build(nccl_version: str | int | None = None) -> Path:
+    """Return the directory that holds both libraries, compiling them if the sources changed.
+
+    Its libnccl lacks the entry points that are newer than `nccl_version`.
+    """
+    version = _version_code(nccl_version)
+    absent = [name for name, first in _FIRST_VERSIONS.items() if 0 < version < first]
+    digest = hashlib.sha256(Path(__file__).read_bytes())
     for path in sorted([*SOURCES.glob("*/*.[ch]"), *SOURCES.glob("*/*.def")]):
         digest.update(path.read_bytes())
-    directory = _CACHE / digest.hexdigest()[:16]
+    root = _CACHE / digest.hexdigest()[:16]
+    directory = root / (str(version) if absent else "newest")
     directory.mkdir(parents=True, exist_ok=True)
-    finished = directory / "finished"
-    with open(directory / "lock", "w") as lock:
+    with open(root / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not finished.exists():
-            _compile("cuda", directory / LIBCUDA, "-ldl")
-            _compile("nccl", directory / LIBNCCL, directory / LIBCUDA, "-Wl,-rpath,$ORIGIN", "-lm")
-            finished.touch()
+        if not (root / "compiled").exists():
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(_compile, [root, root], ["cuda", "nccl"]))
+            (root / "compiled").touch()
+        if not (directory / "linked").exists():
+            _link(root, directory, absent)
+            (directory / "linked").touch()
     return directory
 
 
-def _compile(folder: str, library: Path, *linked: str | Path) -> None:
+def _compile(root: Path, folder: str) -> None:
     sources = sorted((SOURCES / folder).glob("*.c"))
-    naming = ["-o", library, f"-Wl,-soname,{library.name}", "-Wl,-Bsymbolic-functions"]
-    command = ["cc", *C_FLAGS, *_LIBRARY_FLAGS, "-pthread", *naming, *sources, *linked]
-    subprocess.run(command, check=True)
+    command = ["cc", *C_FLAGS, *_CODE_FLAGS, "-r", "-nostdlib", "-o", root / f"{folder}.o"]
+    subprocess.run([*command, *sources], check=True)
+
+
+def _link(root: Path, directory: Path, absent: list[str]) -> None:
+    script = directory / "absent.map"
+    script.write_text(f"{{ global: *; local: {'; '.join(absent)}; }};" if absent else "{ *; };")
+    nccl_flags = [directory / LIBCUDA, f"-Wl,--version-script={script}", "-Wl,-rpath,$ORIGIN"]
+    for library, inputs in [
+        (LIBCUDA, [root / "cuda.o", "-ldl"]),
+        (LIBNCCL, [root / "nccl.o", *nccl_flags, "-lm"]),
+    ]:
+        naming = ["-o", directory / library, f"-Wl,-soname,{library}", "-Wl,-Bsymbolic-functions"]
+        subprocess.run(["cc", "-shared", "-pthread", *naming, *inputs], check=True)
 
 
 def environment(
@@ -59,20 +89,22 @@ def environment(
 ) -> dict[str, str]:
     """Return the extra variables that put a process and its descendants on the stand-ins.
 
-    `nccl_version` is like "2.19", "2.27.5" or 22705; the default is the newest. `seed` (default:
+    `nccl_version` is like "2.19", "2.27.5" or 22705; the default is "newest". `seed` (default:
     `STANDIN_SEED`, or 0) picks the delays, each shorter than `max_delay_us`. With `noop`, NCCL
     operations and copies do nothing. A call that is stuck behind a collective or a graph for
     `patience` seconds is a violation. `fail` maps calls to the `(code, after)` of `control.fail`.
     """
-    directory = build()
+    directory = build(nccl_version)
     preloaded = [str(directory / LIBCUDA), str(directory / LIBNCCL)]
     # The loader splits LD_PRELOAD at spaces and has no way to quote them.
     if " " in str(directory):
         preloaded = [LIBCUDA, LIBNCCL]
     inherited = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    # Stand-ins that this process runs on may pose as another version, and the first loaded wins.
+    inherited = [path for path in inherited if Path(path).name not in (LIBCUDA, LIBNCCL)]
     failures = [f"{call}:{code or 0}:{after}" for call, (code, after) in (fail or {}).items()]
     return {
-        "LD_PRELOAD": ":".join(dict.fromkeys(inherited + preloaded)),
+        "LD_PRELOAD": ":".join(inherited + preloaded),
         "LD_LIBRARY_PATH": ":".join(filter(None, [str(directory), os.getenv("LD_LIBRARY_PATH")])),
         "STANDIN_DEVICES": str(devices),
         "STANDIN_NCCL_VERSION": str(_version_code(nccl_version)),
@@ -85,8 +117,10 @@ def environment(
 
 
 def _version_code(version: str | int | None) -> int:
-    if not isinstance(version, str):
-        return version or 0
+    if not version or version == "newest":
+        return 0
+    if isinstance(version, int):
+        return version
     major, minor, patch = map(int, [*version.split("."), "0"][:3])
     return major * 10000 + minor * 100 + patch
 

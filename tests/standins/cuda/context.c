@@ -42,8 +42,13 @@ CUresult standin_runtime_use(int device) {
 
 CUresult standin_runtime_device(int *device) {
     *device = depth ? stack[depth - 1]->device : 0;
-    return standin_runtime_use(*device);
+    TRY(standin_runtime_use(*device));
+    if (depth == 0)
+        stack[depth++] = &contexts[0];
+    return CUDA_SUCCESS;
 }
+
+bool standin_has_context(void) { return depth > 0; }
 
 CUresult standin_device_fault(int device) { return contexts[device].fault; }
 

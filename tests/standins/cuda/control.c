@@ -102,16 +102,18 @@ double standin_now(void) {
 }
 
 /* Half of all draws do not sleep, so that both the fast and the slow order of a race occur. */
-void standin_jitter(unsigned salt) {
+long standin_jitter(unsigned salt) {
     static atomic_ulong draws;
     if (standin_settings.max_delay_us <= 0 || standin_settings.noop)
-        return;
+        return 0;
     uint64_t bits = standin_settings.seed * 1000003 + ((uint64_t)salt << 40) + ++draws;
     bits *= 0x9e3779b97f4a7c15;
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
     bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-    if (bits >> 63)
-        standin_sleep((bits >> 20) % standin_settings.max_delay_us * 1e-6);
+    long microseconds = bits >> 63 ? (bits >> 20) % standin_settings.max_delay_us : 0;
+    if (microseconds)
+        standin_sleep(microseconds * 1e-6);
+    return microseconds;
 }
 
 void *standin_zeroed(size_t size) {

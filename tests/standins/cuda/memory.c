@@ -260,6 +260,20 @@ EXPORT CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr *mapped, void *address,
     return CUDA_SUCCESS;
 }
 
+EXPORT CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr address) {
+    ENTER("cuMemGetAddressRange");
+    struct context *context;
+    TRY(current_context(&context));
+    struct allocation *allocation = find_range((void *)address, 1);
+    if (!allocation)
+        return CUDA_ERROR_NOT_FOUND;
+    if (base)
+        *base = (CUdeviceptr)allocation->address;
+    if (size)
+        *size = allocation->size;
+    return CUDA_SUCCESS;
+}
+
 EXPORT CUresult cuMemGetInfo_v2(size_t *available, size_t *total) {
     ENTER("cuMemGetInfo");
     struct context *context;

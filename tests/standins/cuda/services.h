@@ -44,7 +44,8 @@ EXPORT int standin_count_call(struct call *_Atomic *cache, const char *name);
     const int injected = standin_count_call(&call_cache, name)
 
 EXPORT void standin_violation(const char *format, ...) __attribute__((format(printf, 1, 2)));
-EXPORT void standin_jitter(unsigned salt);
+/* Sleeps for a seeded time, and returns it in microseconds. */
+EXPORT long standin_jitter(unsigned salt);
 EXPORT void standin_sleep(double seconds);
 EXPORT double standin_now(void);
 EXPORT void *standin_zeroed(size_t size);
@@ -52,9 +53,11 @@ EXPORT void standin_spawn(void *(*body)(void *), void *argument);
 
 /* Devices. */
 
-/* Picks the device as the CUDA runtime does: the current context's, else device 0. */
+/* Picks the device as the CUDA runtime does: the current context's, else device 0, whose
+ * context then becomes current. */
 EXPORT CUresult standin_runtime_device(int *device);
 EXPORT CUresult standin_runtime_use(int device);
+EXPORT bool standin_has_context(void);
 EXPORT int standin_physical_device(int device);
 EXPORT CUresult standin_device_fault(int device);
 EXPORT void standin_raise_fault(int device, CUresult code);

@@ -108,8 +108,9 @@ static inline float in_half(float value) { return widen(narrow(value, half), hal
         }                                                                                          \
         break;
 
-void combine(void *into, const void *from, size_t count, ncclDataType_t type,
-             ncclRedOp_t op){DISPATCH(ALL_TYPES, COMBINE)}
+void combine(void *into, const void *from, size_t count, ncclDataType_t type, ncclRedOp_t op) {
+    DISPATCH(ALL_TYPES, COMBINE);
+}
 
 #define SCALE(name, stored, compared, computed, load, store)                                       \
     case name: {                                                                                   \
@@ -120,8 +121,9 @@ void combine(void *into, const void *from, size_t count, ncclDataType_t type,
         break;                                                                                     \
     }
 
-void scale(void *values, size_t count, ncclDataType_t type,
-           uint64_t scalar){DISPATCH(ALL_TYPES, SCALE)}
+void scale(void *values, size_t count, ncclDataType_t type, uint64_t scalar) {
+    DISPATCH(ALL_TYPES, SCALE);
+}
 
 #define DIVIDE(name, stored, compared, computed, load, store)                                      \
     case name:                                                                                     \
@@ -129,8 +131,9 @@ void scale(void *values, size_t count, ncclDataType_t type,
             ((stored *)values)[index] /= divisor;                                                  \
         break;
 
-void divide_integers(void *values, size_t count, ncclDataType_t type,
-                     int divisor){DISPATCH(INTEGER_TYPES, DIVIDE)}
+void divide_integers(void *values, size_t count, ncclDataType_t type, int divisor) {
+    DISPATCH(INTEGER_TYPES, DIVIDE);
+}
 
 #define RECIPROCAL(name, stored, compared, computed, load, store)                                  \
     case name: {                                                                                   \
@@ -141,6 +144,6 @@ void divide_integers(void *values, size_t count, ncclDataType_t type,
 
 uint64_t reciprocal(ncclDataType_t type, int divisor) {
     uint64_t scalar = 0;
-    DISPATCH(FLOAT_TYPES, RECIPROCAL)
+    DISPATCH(FLOAT_TYPES, RECIPROCAL);
     return scalar;
 }

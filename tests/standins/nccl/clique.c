@@ -182,6 +182,26 @@ ncclResult_t clique_split(ncclComm_t parent, int color, int key, ncclComm_t chil
     return child ? join(child, (struct address){ids[host], segments[host]}) : ncclSuccess;
 }
 
+static bool host_is_finalizing(ncclComm_t comm) {
+    const struct seat *seats = comm->clique->seats;
+    for (int rank = 0; rank < comm->size; rank++)
+        if (!seats[rank].finalizing && strcmp(seats[rank].host, seats[comm->rank].host) == 0)
+            return false;
+    return true;
+}
+
+/* Up to 2.30, Finalize is local. nccl4py 0.7 says that it hangs unless all ranks of a host enter
+ * it together, so later versions wait for them here, even for one that aborted or died. */
+ncclResult_t clique_finalize(ncclComm_t comm) {
+    comm->clique->seats[comm->rank].finalizing = true;
+    ring_all(comm);
+    for (unsigned seen = read_bell(comm);
+         posed_version() >= VERSION(31, 0) && !host_is_finalizing(comm); seen = read_bell(comm))
+        if (!sleep_on_bell(comm, HOST_LANE, 0, seen))
+            return interrupted(comm);
+    return from_cuda(standin_device_fault(comm->device));
+}
+
 /* kill(process, 0) would count a zombie as alive. */
 static bool is_alive(int process) {
     char text[512];
@@ -214,6 +234,8 @@ void clique_leave(ncclComm_t comm, bool wait_for_peers) {
     if (!comm->clique)
         return;
     struct seat *seat = &comm->clique->seats[comm->rank];
+    if (wait_for_peers) /* Destroy finalizes, if that was not done. */
+        seat->finalizing = true;
     seat->left = true;
     ring_all(comm);
     for (unsigned seen = seat->bell; wait_for_peers && proxy_is_needed(comm); seen = seat->bell)

@@ -18,7 +18,7 @@ struct seat {
     struct {
         atomic_uint ranks, bell;
     } asleep[LANES];
-    atomic_bool taken, joined, left, wants_collectives;
+    atomic_bool taken, joined, finalizing, left, wants_collectives;
     atomic_uint wants_sends, wants_recvs;
     int process, physical_device;
     char host[64];
@@ -44,6 +44,7 @@ struct clique {
 ncclResult_t clique_create(ncclUniqueId *id);
 ncclResult_t clique_join(ncclComm_t comm, const ncclUniqueId *id);
 ncclResult_t clique_split(ncclComm_t parent, int color, int key, ncclComm_t child);
+ncclResult_t clique_finalize(ncclComm_t comm);
 void clique_leave(ncclComm_t comm, bool wait_for_peers);
 
 void ring(ncclComm_t comm, int rank);

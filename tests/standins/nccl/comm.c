@@ -125,7 +125,7 @@ static void await_kernels(ncclComm_t comm, bool abortable, const char *call) {
 
 static ncclResult_t run_finalize(struct task *task) {
     await_kernels(task->comm, true, "ncclCommFinalize");
-    return from_cuda(standin_device_fault(task->comm->device));
+    return clique_finalize(task->comm);
 }
 
 static ncclResult_t finalize(ncclComm_t comm, const char *call) {

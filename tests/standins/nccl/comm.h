@@ -41,7 +41,6 @@ long environment_number(const char *name, long fallback);
 ncclResult_t warn(ncclResult_t code, const char *format, ...) __attribute__((format(printf, 2, 3)));
 ncclResult_t violate(ncclResult_t code, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
-ncclResult_t require_version(int version, const char *call);
 ncclResult_t from_cuda(CUresult result);
 void futex_wait(atomic_uint *word, unsigned seen, double seconds);
 void futex_wake(atomic_uint *word);

@@ -109,7 +109,6 @@ EXPORT ncclResult_t ncclCommInitRankConfig(ncclComm_t *handle, int size, ncclUni
 EXPORT ncclResult_t ncclCommInitRankScalable(ncclComm_t *handle, int size, int rank, int id_count,
                                              ncclUniqueId *ids, ncclConfig_t *config) {
     ENTER("ncclCommInitRankScalable");
-    TRY(require_version(VERSION(23, 0), call));
     if (!ids || id_count < 1)
         return warn(ncclInvalidArgument, "%s: no unique id was given", call);
     return init_rank(handle, size, ids[0], rank, config, failure, true, call);

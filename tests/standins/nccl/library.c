@@ -36,13 +36,6 @@ ncclResult_t violate(ncclResult_t code, const char *format, ...) {
     return warn(code, "%s", reason);
 }
 
-ncclResult_t require_version(int version, const char *call) {
-    if (posed_version() >= version)
-        return ncclSuccess;
-    return violate(ncclInvalidUsage, "%s does not exist before NCCL 2.%d.%d", call,
-                   version / 100 % 100, version % 100);
-}
-
 ncclResult_t from_cuda(CUresult result) {
     return result ? warn(ncclUnhandledCudaError, "Cuda failure %d", result) : ncclSuccess;
 }

@@ -189,7 +189,6 @@ static ncclResult_t append_transfers(ncclComm_t comm, struct request request, en
 
 static ncclResult_t append_exchange(ncclComm_t comm, struct request request, enum reach sends,
                                     enum reach receives) {
-    TRY(require_version(VERSION(28, 3), request.call));
     TRY(check_arguments(comm, &request));
     TRY(append_transfers(comm, request, SEND, sends));
     return append_transfers(comm, request, RECV, receives);

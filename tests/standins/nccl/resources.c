@@ -90,6 +90,14 @@ EXPORT ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
     return failure;
 }
 
+/* NCCL does not check this, and does not lock its list of registrations. */
+static void check_no_job(ncclComm_t comm, const char *call) {
+    if (comm->state == ncclInProgress)
+        standin_violation("%s: the communicator is still ncclInProgress, so the call races the "
+                          "thread that reads its registrations",
+                          call);
+}
+
 EXPORT ncclResult_t ncclCommRegister(const ncclComm_t comm, void *address, size_t size,
                                      void **handle) {
     ENTER("ncclCommRegister");
@@ -97,6 +105,12 @@ EXPORT ncclResult_t ncclCommRegister(const ncclComm_t comm, void *address, size_
     TRY(failure);
     if (!handle)
         return warn(ncclInvalidArgument, "%s: handle argument is NULL", call);
+    check_no_job(comm, call);
+    if (!standin_has_context())
+        return violate(ncclUnhandledCudaError,
+                       "%s: it asks the driver about the buffer, so the calling thread needs a "
+                       "current context",
+                       call);
     struct buffer buffer;
     if (!standin_buffer_hold(&buffer, address, size))
         return violate(ncclInvalidArgument,
@@ -110,6 +124,7 @@ EXPORT ncclResult_t ncclCommRegister(const ncclComm_t comm, void *address, size_
 EXPORT ncclResult_t ncclCommDeregister(const ncclComm_t comm, void *handle) {
     ENTER("ncclCommDeregister");
     VISIT(comm);
+    check_no_job(comm, call);
     if (handle && !remove_entry(&comm->registrations, (uintptr_t)handle, REGISTRATIONS))
         return violate(ncclInvalidUsage, "%s: %p is not a live registration of this communicator",
                        call, handle);

@@ -46,7 +46,8 @@ typedef struct {
     bool direct; /* no matching: the log carries only departures */
     bool may_spin;
     uint64_t peer_timeout;
-    int service_fd; /* rung when Python has something to do */
+    uint64_t shortest_peer_timeout; /* of any rank: our heartbeat must satisfy it */
+    int service_fd;                 /* rung when Python has something to do */
     int lifelines[MAX_RANKS];
 } EngineOptions;
 

@@ -48,8 +48,9 @@ static void check_heartbeats(Monitor *monitor, uint64_t now) {
     log_beat(&engine->log);
     for (int rank = 0; rank < engine->log.size; rank++) {
         uint64_t beat = log_heartbeat(&engine->log, rank);
+        /* A rank that has yet to start is watched by those who are connecting to it. */
         monitor->silence[rank] =
-            beat == monitor->beats[rank] ? monitor->silence[rank] + elapsed : 0;
+            beat && beat == monitor->beats[rank] ? monitor->silence[rank] + elapsed : 0;
         monitor->beats[rank] = beat;
         if (monitor->silence[rank] >= engine->options.peer_timeout)
             accuse(engine, ENTRY_FROZEN, rank);
@@ -124,7 +125,8 @@ static bool work(Monitor *monitor) {
 static void *run(void *argument) {
     Engine *engine = argument;
     Monitor monitor = {.engine = engine, .last_tick = now_ns()};
-    monitor.tick = max_u64(MILLISECOND, min_u64(LONGEST_TICK, engine->options.peer_timeout / 8));
+    monitor.tick =
+        max_u64(MILLISECOND, min_u64(LONGEST_TICK, engine->options.shortest_peer_timeout / 8));
     for (int rank = 0; rank < engine->log.size; rank++) {
         bool own = rank == engine->log.rank;
         int fd = own ? engine->log.doorbells[rank] : engine->options.lifelines[rank];

@@ -100,8 +100,9 @@ static bool same_counts(const Call *a, const Call *b) {
 }
 
 bool send_fits_recv(const Call *send, const Call *recv) {
-    return !(recv->flags & CALL_HAS_ARRAY) ||
-           (same_dtype(send, recv) && same_axes_from(0, send, recv));
+    return send->reduction == recv->reduction &&
+           (!(recv->flags & CALL_HAS_ARRAY) ||
+            (same_dtype(send, recv) && same_axes_from(0, send, recv)));
 }
 
 static bool part_fits_out(const Call *root, const Call *call, int size, int rank) {

@@ -19,7 +19,8 @@ typedef enum {
     KIND_RECV,
 } Kind;
 
-/* The first five have NCCL's values. */
+/* The first five have NCCL's values. Calls that do not reduce use the field as a label, which
+ * must agree like any other argument. */
 typedef enum { RED_SUM, RED_PROD, RED_MAX, RED_MIN, RED_AVG, RED_PREMUL } Reduction;
 
 /* NCCL's twelve types, with its values. */

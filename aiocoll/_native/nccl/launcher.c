@@ -171,7 +171,7 @@ static bool prepare(Launcher *launcher, Op *op, void *stream) {
     for (int i = 0; i < op->gpu.ready_count; i++)
         if (!CHECKED(launcher, cuStreamWaitEvent, stream, op->gpu.ready[i], 0))
             return false;
-    return stage_in(launcher, op, stream);
+    return true;
 }
 
 static bool finish_staged(Launcher *launcher, void *stream) {
@@ -207,7 +207,7 @@ static bool follow_previous(Launcher *launcher, void *stream, bool captured) {
 
 static bool launch(Launcher *launcher) {
     Op *first = launcher->launching.first;
-    bool staged = false, captured = false;
+    bool staged = false, captured = false, marked = false;
     void *stream = launcher->options.stream;
     for (Op *op = first; op; op = op->next) {
         staged |= needs_staging(op);
@@ -224,9 +224,16 @@ static bool launch(Launcher *launcher) {
         return false;
     for (Op *op = first; op; op = op->next) {
         op->gpu.stream = stream;
+        marked |= op->gpu.ready_count || op->gpu.on_own_stream;
         if (!prepare(launcher, op, stream))
             return false;
     }
+    /* A marked stream may still be filling a pinned array that staging reads on the host. */
+    if (staged && marked && !launcher_await_stream(launcher, stream))
+        return false;
+    for (Op *op = first; op; op = op->next)
+        if (!stage_in(launcher, op, stream))
+            return false;
     if (!launch_group(launcher, stream))
         return false;
     if (captured)

@@ -13,15 +13,17 @@ static bool read_fds(PyObject *list, int *fds, int size) {
 }
 
 static int engine_init(EngineObject *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"segment", "log_rank", "doorbells", "lifelines", "service_fd",   "rank",
-                            "size",    "on_gpu",   "direct",    "may_spin",  "peer_timeout", NULL};
-    PyObject *doorbell_list, *lifeline_list, *peer_timeout;
+    static char *names[] = {"segment",    "log_rank", "doorbells",    "lifelines",
+                            "service_fd", "rank",     "size",         "on_gpu",
+                            "direct",     "may_spin", "peer_timeout", "shortest_peer_timeout",
+                            NULL};
+    PyObject *doorbell_list, *lifeline_list, *peer_timeout, *shortest;
     int log_rank, on_gpu, direct, may_spin, doorbells[MAX_RANKS];
     EngineOptions options;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "w*iO!O!iiipppO", names, &self->segment,
-                                     &log_rank, &PyList_Type, &doorbell_list, &PyList_Type,
-                                     &lifeline_list, &options.service_fd, &options.rank,
-                                     &options.size, &on_gpu, &direct, &may_spin, &peer_timeout))
+    if (!PyArg_ParseTupleAndKeywords(
+            args, keywords, "w*iO!O!iiipppOO", names, &self->segment, &log_rank, &PyList_Type,
+            &doorbell_list, &PyList_Type, &lifeline_list, &options.service_fd, &options.rank,
+            &options.size, &on_gpu, &direct, &may_spin, &peer_timeout, &shortest))
         return -1;
     int log_size = (int)PyList_Size(doorbell_list);
     if (log_size > MAX_RANKS || log_rank >= log_size) {
@@ -30,7 +32,8 @@ static int engine_init(EngineObject *self, PyObject *args, PyObject *keywords) {
     }
     if (!read_fds(doorbell_list, doorbells, log_size) ||
         !read_fds(lifeline_list, options.lifelines, log_size) ||
-        !seconds_to_ns(peer_timeout, &options.peer_timeout))
+        !seconds_to_ns(peer_timeout, &options.peer_timeout) ||
+        !seconds_to_ns(shortest, &options.shortest_peer_timeout))
         return -1;
     options.direct = direct;
     options.may_spin = may_spin;
@@ -78,8 +81,10 @@ static PyObject *engine_announce_method(EngineObject *self, PyObject *args) {
     ScopeObject *scope = NULL;
     if (!PyArg_ParseTuple(args, "iy#|O!", &type, &text, &length, ScopeType, &scope))
         return NULL;
-    if (engine_is_usable(self))
+    if (engine_is_usable(self) && !(scope && scope->closed))
         engine_announce(&self->engine, type, scope ? &scope->scope : NULL, text, (size_t)length);
+    if (scope)
+        scope->closed = true;
     Py_RETURN_NONE;
 }
 

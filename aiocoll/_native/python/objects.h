@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD Scope scope;
     EngineObject *owner;
+    bool closed; /* anything posted now would belong to the key's next opening */
 } ScopeObject;
 
 /* The engine holds a reference from submission until the ticket is reaped. */

@@ -94,7 +94,7 @@ static PyObject *ticket_finish(TicketObject *self, PyObject *unused) {
 static PyObject *ticket_withdraw(TicketObject *self, PyObject *unused) {
     (void)unused;
     Engine *engine = engine_with(self);
-    return PyBool_FromLong(engine && engine_withdraw(engine, &self->op));
+    return PyBool_FromLong(engine && !self->scope->closed && engine_withdraw(engine, &self->op));
 }
 
 static bool parse_view(PyObject *description, View *view) {
@@ -165,7 +165,7 @@ static bool can_be_captured(const Engine *engine, const Op *first) {
 }
 
 static int submit_marked(EngineObject *owner, Op *first) {
-    if (!engine_is_usable(owner))
+    if (!engine_is_usable(owner) || ticket_of(first)->scope->closed)
         return SUBMIT_CLOSED;
     bool captured = owner->on_gpu && first->gpu.captured;
     if (captured && !can_be_captured(&owner->engine, first))
@@ -182,13 +182,26 @@ static int submit_marked(EngineObject *owner, Op *first) {
     return result == SUBMIT_OK && captured ? SUBMIT_CAPTURED : (int)result;
 }
 
+/* `streams` holds a tuple of handles for each member. */
+static bool mark_members(EngineObject *owner, Op *first, PyObject *streams) {
+    Py_ssize_t index = 0;
+    for (Op *op = first; op; op = op->sibling) {
+        PyObject *handles = PyTuple_GetItem(streams, index++);
+        if (!handles || (PyTuple_Size(handles) && !mark_streams(owner, op, handles)))
+            return false;
+        first->gpu.captured |= op->gpu.captured;
+    }
+    return true;
+}
+
 static PyObject *submit(TicketObject *first, PyObject *streams) {
     EngineObject *owner = first->scope->owner;
     bool marks = streams && owner->on_gpu && engine_is_usable(owner);
     int result =
-        marks && !mark_streams(owner, &first->op, streams) ? -1 : submit_marked(owner, &first->op);
+        marks && !mark_members(owner, &first->op, streams) ? -1 : submit_marked(owner, &first->op);
     if (marks && result != SUBMIT_OK && result != SUBMIT_CAPTURED)
-        owner->engine.backend->release(owner->engine.backend, &first->op);
+        for (Op *op = &first->op; op; op = op->sibling)
+            owner->engine.backend->release(owner->engine.backend, op);
     if (result < 0)
         return NULL;
     if (engine_is_usable(owner))
@@ -233,6 +246,11 @@ static PyObject *ticket_submit_plain(TicketObject *self, PyObject *const *args, 
     self->op.output = self->op.input;
     self->op.has_output = true;
     return submit(self, NULL);
+}
+
+static PyObject *ticket_record(TicketObject *self, PyObject *unused) {
+    (void)unused;
+    return Py_NewRef(self->record ? self->record : Py_None);
 }
 
 static PyObject *ticket_calls(TicketObject *self, PyObject *unused) {
@@ -291,6 +309,7 @@ static PyMethodDef methods[] = {METHOD("_prepare", ticket_prepare, METH_FASTCALL
                                 METHOD("_unwatch", ticket_unwatch, METH_VARARGS),
                                 METHOD("_finish", ticket_finish, METH_NOARGS),
                                 METHOD("_withdraw", ticket_withdraw, METH_NOARGS),
+                                METHOD("_record", ticket_record, METH_NOARGS),
                                 METHOD("_calls", ticket_calls, METH_NOARGS),
                                 METHOD("_evidence", ticket_evidence, METH_NOARGS),
                                 METHOD("_take_result", ticket_take_result, METH_NOARGS),

@@ -1,0 +1,1 @@
+"""The backends, and what they share. None imports another."""

@@ -1,0 +1,54 @@
+"""Collectives that can be awaited, on NCCL and on shared memory."""
+
+from aiocoll._api.channel import Channel
+from aiocoll._api.communicator import Communicator, abort_all, aclose_all, close_all
+from aiocoll._api.connect import connect, connect_all
+from aiocoll._api.group import Group
+from aiocoll._api.reductions import PreMulSum, ReduceOp
+from aiocoll._api.spawn import spawn
+from aiocoll._api.work import Work
+from aiocoll._arrays.device_array import DeviceArray
+from aiocoll._errors import (
+    AiocollError,
+    BackendError,
+    BackendUnavailableError,
+    ClosedError,
+    CudaError,
+    LimitError,
+    MismatchError,
+    NcclError,
+    OperationTimeoutError,
+    PeerLostError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AiocollError",
+    "BackendError",
+    "BackendUnavailableError",
+    "Channel",
+    "ClosedError",
+    "Communicator",
+    "CudaError",
+    "DeviceArray",
+    "Group",
+    "LimitError",
+    "MismatchError",
+    "NcclError",
+    "OperationTimeoutError",
+    "PeerLostError",
+    "PreMulSum",
+    "ReduceOp",
+    "Work",
+    "abort_all",
+    "aclose_all",
+    "close_all",
+    "connect",
+    "connect_all",
+    "spawn",
+]
+
+# Tracebacks and pickles should name what users import.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,5 +1,7 @@
 """NCCL at its own level. Importing this loads nothing; the first use loads libnccl."""
 
+from aiocoll._api.connect import connect_by_id as connect
+from aiocoll._api.interop import borrow
 from aiocoll._backends.nccl.abi import ConfigStruct, DataType, Op, Result, UniqueId
 from aiocoll._backends.nccl.library import address, is_loaded, load, raw, unique_id, version
 
@@ -10,6 +12,8 @@ __all__ = [
     "Result",
     "UniqueId",
     "address",
+    "borrow",
+    "connect",
     "is_loaded",
     "load",
     "raw",

@@ -72,7 +72,7 @@ class UniqueId(ctypes.Structure):
 
 
 CONFIG_FIELDS: dict[str, tuple[Any, int]] = {
-    # The type, and the first version that reads the field.
+    # The type, and the first version known to read the field.
     "blocking": (c_int, 21400),
     "cgaClusterSize": (c_int, 21700),
     "minCTAs": (c_int, 21700),
@@ -90,11 +90,11 @@ CONFIG_FIELDS: dict[str, tuple[Any, int]] = {
     "graphUsageMode": (c_int, 22900),
     "numRmaCtx": (c_int, 22900),
     "maxP2pPeers": (c_int, 23000),
-    "graphStreamOrdering": (c_int, 23000),
-    "launchOrderImplicit": (c_int, 23100),
-    "numRmaSig": (c_int, 23100),
-    "rmaEagerInit": (c_int, 23100),
-    "hostCftMode": (c_int, 23100),
+    "graphStreamOrdering": (c_int, 23005),
+    "launchOrderImplicit": (c_int, 23200),
+    "numRmaSig": (c_int, 23200),
+    "rmaEagerInit": (c_int, 23200),
+    "hostCftMode": (c_int, 23200),
     "nvlsHostMode": (c_int, 23200),
 }
 

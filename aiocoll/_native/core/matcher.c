@@ -166,6 +166,8 @@ static void add_half(Matcher *matcher, ScopeState *scope, Half half) {
     Half *other = route->first;
     if (!sends && route->orphans) {
         route->orphans--;
+        if (half.op)
+            half.op->sequence = route->heirs++;
         conclude(matcher, half.op, OUTCOME_INHERITS, NULL);
     } else if (other && other->call->kind != half.call->kind) {
         route->first = other->next;

@@ -41,7 +41,7 @@ struct Op {
     Outcome outcome;
     Entry *cause;
     Ranks ranks;
-    uint64_t sequence; /* of a collective in its scope */
+    uint64_t sequence; /* of a collective in its scope, or of an heir on its route */
 
     Scope *scope;
     Entry *entry; /* holds `call` */

@@ -16,6 +16,7 @@ typedef struct Half {
 typedef struct {
     Half *first, *last;
     uint64_t orphans; /* messages whose receive was cancelled too late */
+    uint64_t heirs;   /* receives that have taken one */
 } Route;
 
 typedef struct {

@@ -215,6 +215,8 @@ static bool launch(Launcher *launcher) {
         if (op->gpu.on_own_stream)
             stream = op->gpu.stream;
     }
+    for (Op *op = first; op; op = op->next)
+        op->gpu.stream = stream;
     if (!launcher->in_flight.first)
         restart_clock(launcher);
     if (!follow_previous(launcher, stream, captured))
@@ -223,7 +225,6 @@ static bool launch(Launcher *launcher) {
     if (staged && !launcher_drain(launcher))
         return false;
     for (Op *op = first; op; op = op->next) {
-        op->gpu.stream = stream;
         marked |= op->gpu.ready_count || op->gpu.on_own_stream;
         if (!prepare(launcher, op, stream))
             return false;
@@ -375,9 +376,30 @@ void launcher_join(Launcher *launcher) {
     launcher->started = false;
 }
 
+static void await_quiet(Launcher *launcher, void *event, uint64_t give_up_at) {
+    while (launcher->gpu.cuEventQuery(event) == GPU_CUDA_NOT_READY && now_ns() < give_up_at)
+        nanosleep(&(struct timespec){0, MILLISECOND}, NULL);
+}
+
+/* Abort does not wait for our copies, nor for kernels where ranks share a process. */
+static void await_aborted_work(Launcher *launcher) {
+    uint64_t give_up_at = later_by(now_ns(), launcher->options.stall_timeout);
+    if (launcher->in_flight.first)
+        await_quiet(launcher, launcher->in_flight.last->gpu.finished, give_up_at);
+    Op *first = launcher->launching.first;
+    if (!first || first->gpu.captured)
+        return;
+    bool has_stream = first->gpu.stream || first->gpu.on_own_stream;
+    void *stream = has_stream ? first->gpu.stream : launcher->options.stream, *event;
+    for (Op *op = first; op; op = op->next)
+        stage_free(launcher, op, stream);
+    if (!event_take(launcher, &event).call && !launcher->gpu.cuEventRecord(event, stream))
+        await_quiet(launcher, event, give_up_at);
+    event_return(launcher, event);
+}
+
 void launcher_fail_rest(Launcher *launcher) {
-    for (Op *op = launcher->launching.first; op; op = op->next)
-        stage_free(launcher, op, launcher->options.stream);
+    await_aborted_work(launcher);
     OpQueue *queues[] = {&launcher->in_flight, &launcher->launching, &launcher->waiting};
     engine_lock(launcher->engine);
     launcher->lacking = NULL;

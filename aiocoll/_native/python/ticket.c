@@ -87,6 +87,8 @@ static PyObject *ticket_finish(TicketObject *self, PyObject *unused) {
     (void)unused;
     if (self->op.id)
         return PyErr_Format(PyExc_RuntimeError, "only the engine finishes a submitted ticket");
+    if (self->scope)
+        self->op.outcome = OUTCOME_BROKEN; /* an operation that will never be submitted */
     latch_advance(&self->op.latch, STAGE_DONE);
     Py_RETURN_NONE;
 }
@@ -248,6 +250,11 @@ static PyObject *ticket_submit_plain(TicketObject *self, PyObject *const *args, 
     return submit(self, NULL);
 }
 
+static PyObject *ticket_is_submitted(TicketObject *self, PyObject *unused) {
+    (void)unused;
+    return PyBool_FromLong(self->op.id != 0);
+}
+
 static PyObject *ticket_record(TicketObject *self, PyObject *unused) {
     (void)unused;
     return Py_NewRef(self->record ? self->record : Py_None);
@@ -309,6 +316,7 @@ static PyMethodDef methods[] = {METHOD("_prepare", ticket_prepare, METH_FASTCALL
                                 METHOD("_unwatch", ticket_unwatch, METH_VARARGS),
                                 METHOD("_finish", ticket_finish, METH_NOARGS),
                                 METHOD("_withdraw", ticket_withdraw, METH_NOARGS),
+                                METHOD("_is_submitted", ticket_is_submitted, METH_NOARGS),
                                 METHOD("_record", ticket_record, METH_NOARGS),
                                 METHOD("_calls", ticket_calls, METH_NOARGS),
                                 METHOD("_evidence", ticket_evidence, METH_NOARGS),

@@ -1,0 +1,1 @@
+"""What users call: connecting, communicators, channels, groups and work."""

@@ -1,0 +1,118 @@
+"""Channels: an order of their own for each request, so that handlers may race."""
+
+import hashlib
+import threading
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any, Self
+
+from aiocoll._api.group import Group
+from aiocoll._api.objects import ObjectOperations
+from aiocoll._api.request import Request
+from aiocoll._api.scope import Scope
+from aiocoll._control.settings import as_int
+from aiocoll._errors import LimitError, summarize
+
+MAX_OPEN_CHANNELS = 2**17
+Key = str | int
+
+
+class Channel(ObjectOperations):
+    """Has all operations and groups, in an order that no other channel waits for.
+
+    Leaving its block withdraws this rank's unmatched receives; its other work goes on. Peers'
+    operations that this rank never joined raise `ClosedError`, with the block's exception if any.
+    """
+
+    def __init__(self, registry: "Channels", key: Key, scope: Scope) -> None:
+        self._registry, self._key = registry, key
+        self._scope, self._plain = scope, registry.plain if scope.members is None else {}
+
+    @property
+    def key(self) -> Key:
+        return self._key
+
+    @property
+    def rank(self) -> int:
+        """This rank, as its communicator numbers it."""
+        return self._scope.runtime.rank
+
+    @property
+    def size(self) -> int:
+        """The size of its communicator."""
+        return self._scope.runtime.size
+
+    def group(self) -> Group:
+        """Return a `Group`, to use in a `with` block."""
+        return Group(self._scope)
+
+    def close(self, reason: str = "") -> None:
+        """Do what leaving the block does. It may be repeated."""
+        self._registry.close(self, str(reason))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self.close("" if error is None else summarize(error))
+
+    def __repr__(self) -> str:
+        return f"<aiocoll.Channel {self._key!r}{', closed' * self._scope.closed}>"
+
+
+class Channels:
+    """The channels that are open on one communicator."""
+
+    def __init__(self, root: Scope, plain: dict[tuple[object, ...], bytes]) -> None:
+        self.plain = plain
+        self._root = root
+        self._open: dict[Key, Channel] = {}
+        self._lock = threading.RLock()
+
+    def open(self, key: Any, ranks: Iterable[int] | None) -> Channel:
+        request = Request(self._root, "channel", None, None)
+        request.need_matching("a channel")
+        try:
+            key = str.__str__(key) if isinstance(key, str) else as_int("key", key)
+        except TypeError:
+            raise TypeError(f"channel: key must be a str or an int, not {key!r}") from None
+        members = None if ranks is None else _members(request, ranks)
+        text = f"s{key}" if isinstance(key, str) else f"i{key:x}"
+        digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
+        scope = Scope(request.runtime, digest, members, f" on channel {text[1:][:200]!r}")
+        if isinstance(key, int) and key.bit_length() <= 512:
+            scope.where = f" on channel {key}"
+        with self._lock:
+            if key in self._open:
+                raise ValueError(f"channel: key {key!r} is open already on this rank")
+            if len(self._open) >= MAX_OPEN_CHANNELS:
+                raise LimitError(
+                    f"channel: this would pass the limit of {MAX_OPEN_CHANNELS} open channels"
+                )
+            channel = self._open[key] = Channel(self, key, scope)
+        return channel
+
+    def close(self, channel: Channel, reason: str) -> None:
+        with self._lock:
+            if self._open.get(channel.key) is channel:
+                channel._scope.close(reason)
+                del self._open[channel.key]
+
+    def close_all(self, announce: bool) -> None:
+        with self._lock:
+            channels, self._open = self._open, {}
+        for channel in channels.values():
+            channel._scope.closed = True
+            if announce:
+                channel._scope.close("it closed the communicator")
+
+
+def _members(request: Request, ranks: Iterable[int]) -> list[int] | None:
+    if not isinstance(ranks, Iterable):
+        raise TypeError(f"channel: ranks must be a collection of ranks, not {ranks!r}")
+    members = sorted({request.peer("an entry of ranks", rank) for rank in ranks})
+    if request.rank not in members:
+        raise ValueError(f"channel: ranks is {members}, which leaves out this rank, {request.rank}")
+    return None if len(members) == request.size else members

@@ -1,0 +1,249 @@
+"""The communicator: one rank's end of a set of connected ranks."""
+
+import math
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from aiocoll._api.channel import Channel, Channels, Key
+from aiocoll._api.group import Group
+from aiocoll._api.objects import ObjectOperations
+from aiocoll._api.procedure import Procedure, Promise, Recipe, in_background
+from aiocoll._api.request import Request
+from aiocoll._api.scope import Scope
+from aiocoll._api.work import Until, Work
+from aiocoll._arrays import dtypes
+from aiocoll._arrays.array import Array, Family
+from aiocoll._backends.records import pack_call
+from aiocoll._backends.runtime import Runtime
+from aiocoll._control.settings import as_int
+from aiocoll._errors import summarize
+from aiocoll._native.constants import Kind
+from aiocoll._wakeup import ALREADY_SET, block_on, wait_while_unwinding
+
+if TYPE_CHECKING:
+    from aiocoll._api.job import Job
+
+A = TypeVar("A")
+# How long a block that is left by an exception waits for the abort, before it lets that go on.
+PATIENCE_WHILE_UNWINDING = 5.0
+_MOST_AXES = 64
+
+
+class Communicator(ObjectOperations):
+    """Made by `connect`. Any thread may use it."""
+
+    def __init__(self, runtime: Runtime, job: "Job") -> None:
+        self._runtime, self._job = runtime, job
+        self._scope, self._plain = Scope(runtime), {}
+        self._channels = Channels(self._scope, self._plain)
+
+    @property
+    def rank(self) -> int:
+        return self._runtime.rank
+
+    @property
+    def size(self) -> int:
+        return self._runtime.size
+
+    @property
+    def backend(self) -> str:
+        """The name of the backend: "nccl", "shm" or "gloo"."""
+        return self._runtime.backend.name
+
+    @property
+    def device(self) -> int | None:
+        """The index of this rank's GPU, or None if the backend has none."""
+        return self._runtime.backend.device
+
+    @property
+    def address(self) -> str | None:
+        """Where the ranks met, as `host:port`. None if they met through a unique id."""
+        return self._job.address and str(self._job.address)
+
+    def __repr__(self) -> str:
+        state = ", closed" * self._runtime.closing
+        return f"<aiocoll.Communicator rank {self.rank} of {self.size} on {self.backend}{state}>"
+
+    def group(self) -> Group:
+        """Return a `Group`, to use in a `with` block."""
+        return Group(self._scope)
+
+    def channel(self, key: Key, *, ranks: Iterable[int] | None = None) -> Channel:
+        """Open a `Channel`, with no round trip. This rank's nth opening meets the others' nth.
+
+        Every rank opens it or, for sends and receives alone, just those in `ranks`.
+        """
+        return self._channels.open(key, ranks)
+
+    # ---- Memory ----
+
+    def empty(
+        self, shape: Any, dtype: Any, *, device: bool = False, timeout: float | None = None
+    ) -> Work[Any]:
+        """Allocate the memory that the backend moves fastest. This is a collective.
+
+        It is a NumPy array or, with `device`, a `DeviceArray` that is registered with NCCL. It
+        stays valid while it is referenced, even after the communicator has closed.
+        """
+        request = Request(self._scope, "empty", timeout, None)
+        shape, backend = _as_shape(shape), self._runtime.backend
+        try:
+            parsed = dtypes.from_argument(dtype)
+        except TypeError as error:
+            raise TypeError(f"empty: dtype {error}") from None
+        if not isinstance(device, bool):
+            raise TypeError(f"empty: device must be True or False, not {device!r}")
+        if device and backend.device is None:
+            raise ValueError(f"empty: device=True needs NCCL, but the backend is {backend.name}")
+        if math.prod(filter(None, shape)) * parsed.itemsize >= 2**63:
+            raise ValueError(f"empty: shape {shape} of {parsed} is more than 2**63 bytes")
+        record = pack_call(Kind.EMPTY, Array(None, 0, shape, None, parsed, Family.NUMPY))
+        if not backend.allocation_blocks:
+            request.value = backend.allocate(shape, parsed, device)
+            return self._issue(request, request.operation(record))
+        agreed = self._issue(request, request.operation(record))
+
+        def recipe() -> Recipe[Any]:
+            yield agreed
+            return (yield in_background(self._runtime, backend.allocate, shape, parsed, device))
+
+        return Procedure(self._runtime, recipe())
+
+    def register(self, x: A) -> Work[A]:
+        """Register a device array with NCCL, which may then move it without staging copies.
+
+        It is held until `deregister`, or until the communicator closes. The result is `x`. Only
+        this rank takes part, and for a host array nothing is done.
+        """
+        array = Request(self._scope, "register", None, None).read(x)
+        return self._for_device_array(x, array, "register", array.address, array.nbytes, array)
+
+    def deregister(self, x: A) -> Work[A]:
+        """Undo `register`. No operation on `x` may be in flight."""
+        array = Request(self._scope, "deregister", None, None).read(x)
+        return self._for_device_array(x, array, "deregister", array.address)
+
+    def _for_device_array(self, x: A, array: Array, method: str, *args: object) -> Work[A]:
+        def run() -> A:
+            getattr(self._runtime.backend, method)(*args)
+            return x
+
+        if array.device is not None and array.nbytes:
+            return in_background(self._runtime, run)
+        done: Promise[A] = Promise()
+        done.succeed(x)
+        return done
+
+    # ---- Closing ----
+
+    def _start_closing(self) -> None:
+        # Work with steps left to issue delays the farewell, so say that no other work will come.
+        announce = bool(self._runtime.procedures) and not self._runtime.closing
+        self._channels.close_all(announce)
+        self._scope.closed = True
+        if announce:
+            self._scope.close()
+        self._runtime.close()
+
+    def _closed(self) -> Work[None]:
+        return Until(ALREADY_SET if self._runtime.forked else self._runtime.closed)
+
+    def _raise_if_closing_failed(self) -> None:
+        error, self._runtime.close_error = self._runtime.close_error, None
+        if error:
+            raise error
+
+    async def aclose(self) -> None:
+        """Withdraw unmatched receives, give other work `peer_timeout` to finish, and close.
+
+        It may be repeated, and raises only for a failure of closing itself. If it is cancelled,
+        closing goes on in the background.
+        """
+        await aclose_all([self])
+
+    def close(self) -> None:
+        """Like `aclose`, but block this thread."""
+        close_all([self])
+
+    def abort(self, reason: str = "") -> None:
+        """Fail all work, here and on the other ranks, which are told `reason`. Returns at once."""
+        self._runtime.abort(summarize(reason) if isinstance(reason, BaseException) else str(reason))
+        self._channels.close_all(announce=False)
+        self._scope.closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        leave_block([self], error)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        await aleave_block([self], error)
+
+
+def _as_shape(shape: Any) -> tuple[int, ...]:
+    lengths = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+    lengths = tuple(as_int("empty: each length in shape", length) for length in lengths)
+    if min(lengths, default=0) < 0 or len(lengths) > _MOST_AXES:
+        raise ValueError(
+            f"empty: shape is {lengths}, but must have at most {_MOST_AXES} axes, none negative"
+        )
+    return lengths
+
+
+def _start_closing(communicators: Iterable[Communicator]) -> list[Communicator]:
+    """All start before any is waited for, since ranks of one process wait for each other."""
+    communicators = list(communicators)
+    for communicator in communicators:
+        communicator._start_closing()
+    return communicators
+
+
+async def aclose_all(communicators: Iterable[Communicator]) -> None:
+    """Close several communicators together, as ranks that share a process or a GPU must be."""
+    communicators = _start_closing(communicators)
+    for communicator in communicators:
+        await communicator._closed()
+    for communicator in communicators:
+        communicator._raise_if_closing_failed()
+
+
+def close_all(communicators: Iterable[Communicator]) -> None:
+    """Like `aclose_all`, but block this thread."""
+    communicators = _start_closing(communicators)
+    for communicator in communicators:
+        communicator._closed().wait()
+    for communicator in communicators:
+        communicator._raise_if_closing_failed()
+
+
+def abort_all(communicators: Iterable[Communicator], reason: str = "") -> None:
+    """Abort several communicators together, so that none waits for another's stuck kernels."""
+    for communicator in communicators:
+        communicator.abort(reason)
+
+
+def leave_block(communicators: list[Communicator], error: BaseException | None) -> None:
+    if error is None:
+        return close_all(communicators)
+    abort_all(communicators, summarize(error))
+    for communicator in communicators:
+        if not communicator._runtime.forked:
+            block_on(communicator._runtime.closed, PATIENCE_WHILE_UNWINDING)
+
+
+async def aleave_block(communicators: list[Communicator], error: BaseException | None) -> None:
+    if error is None:
+        return await aclose_all(communicators)
+    abort_all(communicators, summarize(error))
+    for communicator in communicators:
+        if not (communicator._runtime.forked or isinstance(error, GeneratorExit)):
+            await wait_while_unwinding(communicator._runtime.closed, PATIENCE_WHILE_UNWINDING)

@@ -1,0 +1,70 @@
+"""Lends a communicator's NCCL handle to code that calls NCCL itself."""
+
+from types import TracebackType
+
+from aiocoll._api.communicator import Communicator
+from aiocoll._api.procedure import Procedure, Promise, Recipe, in_thread
+from aiocoll._api.work import Work
+from aiocoll._backends.nccl.backend import NcclBackend
+
+
+class Loan:
+    def __init__(self, comm: Communicator) -> None:
+        backend = comm._runtime.backend
+        if not isinstance(backend, NcclBackend):
+            raise ValueError(f"borrow: the communicator's backend is {backend.name}, not nccl")
+        self._runtime, self._backend = comm._runtime, backend
+
+    def _take(self) -> Work[int]:
+        """The loan outlives the wait for it, so that a cancelled wait still gives it back."""
+        granted: Promise[int] = Promise(quiet=True)
+        self._returned: Promise[None] = Promise()
+
+        def recipe() -> Recipe[None]:
+            try:
+                granted.succeed((yield in_thread(self._backend.take_handle)))
+            except Exception as error:
+                return granted.fail(error)
+            yield self._returned
+            yield in_thread(self._backend.return_handle)
+
+        self._loan = Procedure(self._runtime, recipe())
+        return granted
+
+    def _give_back(self) -> Work[None]:
+        self._returned.succeed(None)
+        return self._loan
+
+    def __enter__(self) -> int:
+        try:
+            return self._take().wait()
+        except BaseException:
+            self._give_back()
+            raise
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self._give_back().wait()
+
+    async def __aenter__(self) -> int:
+        try:
+            return await self._take()
+        except BaseException:
+            self._give_back()
+            raise
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        await self._give_back()
+
+
+def borrow(comm: Communicator) -> Loan:
+    """Lend out `comm`'s `ncclComm_t`, as an int, for the length of a `with` or `async with` block.
+
+    NCCL allows one call at a time on a handle, so aiocoll launches nothing meanwhile. The handle
+    is non-blocking. Collectives that are issued on it must be in the same order on all ranks as
+    aiocoll's own, so await those first. Do not finalize, destroy or abort it.
+    """
+    return Loan(comm)

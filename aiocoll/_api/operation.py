@@ -1,0 +1,258 @@
+"""Work that the engine runs, and how it is handed over."""
+
+import threading
+from collections.abc import Generator, Sequence
+from typing import Any, TypeVar
+
+from aiocoll._api.procedure import Promise, in_background
+from aiocoll._api.scope import Scope
+from aiocoll._api.work import Failure, Work
+from aiocoll._arrays import create
+from aiocoll._arrays.array import Array, Shape
+from aiocoll._arrays.describe import describe
+from aiocoll._backends import failures
+from aiocoll._backends.records import Call, unpack_call
+from aiocoll._errors import AiocollError, ClosedError, LimitError
+from aiocoll._native import _core
+from aiocoll._native._core import Ticket
+from aiocoll._native.constants import Kind, Outcome, Stage, Submit
+from aiocoll._wakeup import block_on, wait_for
+
+T = TypeVar("T")
+
+# For what is made once from a finished ticket, by whichever thread asks first.
+_concluding = threading.RLock()
+
+
+class Operation(Ticket, Work[T]):
+    # Only `_scope` and `_value` are always set, since each costs time on the shortest path.
+    __slots__ = ("_arrays", "_failure", "_held", "_scope", "_steps", "_value")
+    _scope: Scope
+    _value: T
+    _arrays: object  # keeps the memory alive
+    _failure: Failure
+    _held: bool  # by a group whose block has not ended
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        if (poll := self._poll()) or self._outcome():
+            self._attend()
+            yield from wait_for(self, poll)
+            return self._conclusion()
+        return self._value
+
+    def _attend(self) -> None:
+        if getattr(self, "_held", False):
+            raise RuntimeError(
+                "a group's operations are issued when its block ends: await them after it"
+            )
+
+    def _cancel_unstarted(self) -> None:
+        pass
+
+    def _blocker(self) -> Ticket | None:
+        return None if self._stage() == Stage.DONE else self
+
+    def _conclusion(self) -> T:
+        if self._outcome():
+            self._note_failure().throw()
+        return self._value
+
+    def _note_failure(self) -> Failure:
+        with _concluding:
+            if not hasattr(self, "_failure"):
+                self._failure = self._explain()
+        return self._failure
+
+    def _explain(self) -> Failure:
+        scope, outcome = self._scope, self._outcome()
+        runtime = scope.runtime
+        if outcome == Outcome.INHERITS:
+            return Failure(ClosedError("the message went to a cancelled receive"), seen=True)
+        ending = runtime.ending() if outcome == Outcome.BROKEN else None
+        error = failures.failure_of(self, scope.where, runtime.rank, ending)
+        expected = isinstance(error, ClosedError) and (
+            outcome != Outcome.DESERTED or scope.closed or runtime.closing
+        )
+        # One line tells of a broken communicator, however much work it had.
+        repeated = ending is not None and runtime.failure_was_logged
+        runtime.failure_was_logged |= ending is not None
+        return Failure(error, seen=expected or repeated)
+
+    def _refuse(self, error: AiocollError, seen: bool = False) -> None:
+        """End an operation that was prepared, but will never be submitted."""
+        self._failure = Failure(error, seen)
+        self._held = False
+        self._finish()
+
+    def _chain(self, stream: int) -> Generator[Any, Any, None]:
+        runtime = self._scope.runtime
+        if not runtime.on_gpu:
+            yield from self._until_done()
+            return
+        yield from wait_for(self, self._poll(), Stage.LAUNCHED)
+        try:
+            runtime.engine.chain(self, stream)
+        except _core.CudaCallFailed as failed:
+            raise runtime.backend.explain(*failed.args) from None
+
+    def _call_of(self, rank: int) -> Call:
+        return unpack_call(self._calls()[rank] or b"")
+
+    def __repr__(self) -> str:
+        state = "pending" if self._outcome() < 0 else "failed" if self._outcome() else "done"
+        return f"<aiocoll.Work {unpack_call(self._record())}{self._scope.where}, {state}>"
+
+
+def _rows_for(call: Call, rank: int, size: int) -> int:
+    return call.counts[rank] if call.counts else call.shape[0] // size
+
+
+class LateOperation(Operation[T]):
+    """Its result is made after the match: only that reveals its shape, or making it may block."""
+
+    __slots__ = ("_importing", "_shape")
+    _importing: Promise[Any]
+    _shape: Shape  # if the call knew it
+
+    __await__ = Work.__await__
+
+    def _model(self) -> Call:
+        """Return the call whose dtype, library and place the result shares."""
+        own = unpack_call(self._record())
+        return own if own.dtype else self._call_of(own.peer)
+
+    def _result_shape(self, model: Call) -> Shape:
+        if hasattr(self, "_shape"):
+            return self._shape
+        runtime = self._scope.runtime
+        if model.kind == Kind.ALL_TO_ALL:
+            return sum(self._received_rows()), *model.shape[1:]
+        if model.kind == Kind.SCATTER:
+            return _rows_for(model, runtime.rank, runtime.size), *model.shape[1:]
+        return model.shape
+
+    def _received_rows(self) -> list[int]:
+        rank, size = self._scope.runtime.rank, self._scope.runtime.size
+        return [_rows_for(unpack_call(call or b""), rank, size) for call in self._calls()]
+
+    def _allocate_result(self) -> Array:
+        """Called by the backend, off the loop, before it launches."""
+        model = self._model()
+        assert model.dtype is not None
+        backend = self._scope.runtime.backend
+        self._value = backend.new_device_array(self._result_shape(model), model.dtype, model.family)
+        return describe(self._value)
+
+    def _blocker(self) -> Ticket | None:
+        if self._stage() != Stage.DONE:
+            return self
+        if hasattr(self, "_value") or self._outcome():
+            return None
+        with _concluding:
+            if not hasattr(self, "_importing"):
+                model = self._model()
+                if not create.needs_import(model.family):
+                    self._build(model)
+                    return None
+                runtime = self._scope.runtime
+                self._importing = in_background(runtime, create.library_of, model.family)
+        return self._importing._blocker()
+
+    def _conclusion(self) -> T:
+        if not hasattr(self, "_value") and not self._outcome():
+            with _concluding:
+                self._build(self._model())
+        return super()._conclusion()
+
+    def _build(self, model: Call) -> None:
+        if hasattr(self, "_value"):
+            return
+        assert model.dtype is not None
+        if model.on_device:
+            self._allocate_result()  # it is empty, or the backend would have asked for it
+        else:
+            shape = self._result_shape(model)
+            self._value = create.adopt(self._take_result(), shape, model.dtype, model.family)
+
+
+class Exchange(LateOperation[T]):
+    __slots__ = ()
+
+    @property
+    def counts(self) -> list[int]:
+        self.result()
+        return self._received_rows()
+
+
+Streams = tuple[int, ...]
+
+
+def submit(members: Sequence[Operation[Any]], streams: Sequence[Streams]) -> None:
+    """Issue prepared operations as one group, each after the work now on its streams."""
+    first = members[0]
+    runtime = first._scope.runtime
+    calls = []
+    if runtime.unmatched:
+        calls = [(call.kind, call.peer) for call in map(_own_call, members)]
+        _check_sends_to_self(calls, runtime.rank)
+    if tally := runtime.tally:
+        tally.count(calls)
+        if desertion := tally.desertion():
+            tally.count(calls, -1)
+            return _refuse_all(members, desertion)
+    status = Submit.CLOSED
+    try:
+        status = first._submit(tuple(members[1:]), tuple(streams) if any(streams) else None)
+    except _core.CudaCallFailed as failed:
+        raise runtime.backend.explain(*failed.args) from None
+    finally:
+        if tally and status not in (Submit.OK, Submit.CAPTURED):
+            tally.count(calls, -1)
+    if status:
+        settle_refusal(members, status)
+
+
+def _own_call(operation: Operation[Any]) -> Call:
+    return unpack_call(operation._record())
+
+
+def _check_sends_to_self(calls: list[tuple[int, int]], rank: int) -> None:
+    if calls.count((Kind.SEND, rank)) != calls.count((Kind.RECV, rank)):
+        raise ValueError(
+            "with direct ordering, a send to this same rank and its recv must share a group"
+        )
+
+
+def _refuse_all(members: Sequence[Operation[Any]], error: AiocollError) -> None:
+    for index, member in enumerate(members):
+        subject = _own_call(member).name + member._scope.where
+        member._refuse(failures.prefixed(subject, error), seen=index > 0)
+
+
+def settle_refusal(members: Sequence[Operation[Any]], status: int) -> None:
+    """Raise for the caller's own mistakes. A broken communicator fails the work instead."""
+    scope = members[0]._scope
+    name = _own_call(members[0]).name if len(members) == 1 else "group"
+    if status == Submit.CAPTURED:
+        # The capture must not end before the launcher has recorded the kernels.
+        for member in members:
+            block_on(member)
+    elif status == Submit.CAPTURE_REFUSED:
+        raise ValueError(
+            f"{name}: the stream is being captured into a graph, which needs ordering='direct' "
+            "and device arrays that are all ready on that one stream"
+        )
+    elif status == Submit.TOO_MANY:
+        raise LimitError(
+            f"{name}: this would pass the limit of {_core.MAX_IN_FLIGHT} operations in flight; "
+            "await some first"
+        )
+    elif status == Submit.TOO_LARGE:
+        raise LimitError(
+            f"a group of {len(members)} passes the limit of {_core.MAX_ENTRY_BYTES} bytes for "
+            "describing one group (about 4,000 operations); split it"
+        )
+    elif scope.closed or scope.runtime.closing or not (ending := scope.runtime.ending()):
+        raise scope.closed_error(name)
+    else:
+        _refuse_all(members, ending)

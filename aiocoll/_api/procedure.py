@@ -1,0 +1,127 @@
+"""Work that is more than one native operation."""
+
+import threading
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+from aiocoll._api.work import Failure, Work
+from aiocoll._backends.runtime import Runtime
+from aiocoll._errors import ClosedError
+from aiocoll._native._core import Ticket
+from aiocoll._native.constants import Stage
+from aiocoll._wakeup import Flag
+
+T = TypeVar("T")
+Recipe = Generator[Work[Any], Any, T]
+
+
+class Promise(Work[T]):
+    """Work that some thread ends by hand."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._finished = Flag()
+        self._failure: Failure | None = None
+        self._quiet = quiet
+
+    def succeed(self, value: T) -> None:
+        self._value = value
+        self._finished.set()
+
+    def fail(self, error: Exception) -> None:
+        self._failure = Failure(error, seen=self._quiet or isinstance(error, ClosedError))
+        self._finished.set()
+
+    def _blocker(self) -> Ticket | None:
+        return None if self._finished.is_set() else self._finished
+
+    def _conclusion(self) -> T:
+        if self._failure:
+            self._failure.throw()
+        return self._value
+
+
+def _keeping(promise: Promise[T], function: Callable[..., T], *args: Any) -> None:
+    try:
+        value = function(*args)
+    except Exception as error:
+        promise.fail(error)
+    else:
+        promise.succeed(value)
+
+
+def in_background(runtime: Runtime, function: Callable[..., T], *args: Any) -> Promise[T]:
+    """Run something that may block for a while, off the loop and in turn with others."""
+    promise: Promise[T] = Promise()
+    runtime.in_background(lambda: _keeping(promise, function, *args))
+    return promise
+
+
+def in_thread(function: Callable[..., T], *args: Any) -> Promise[T]:
+    """Like `in_background`, for something that others must not queue behind."""
+    promise: Promise[T] = Promise()
+    arguments = promise, function, *args
+    threading.Thread(target=_keeping, args=arguments, name="aiocoll-call", daemon=True).start()
+    return promise
+
+
+class Procedure(Promise[T]):
+    """Runs a generator that yields work and is sent its result.
+
+    A waiter advances it if there is one, and the service thread otherwise, so it goes on when its
+    waiters are cancelled. Its first step runs in the constructor.
+    """
+
+    def __init__(self, runtime: Runtime, recipe: Recipe[T], *, quiet: bool = False) -> None:
+        super().__init__(quiet=quiet)
+        self._runtime, self._recipe = runtime, recipe
+        self._awaited: Work[Any] | None = None
+        self._watched: Ticket | None = None
+        self._lock = threading.Lock()
+        runtime.procedures.add(self)
+        self._resume()
+
+    def _blocker(self) -> Ticket | None:
+        if self._finished.is_set():
+            return None
+        if not self._lock.acquire(blocking=False):
+            return self._finished
+        try:
+            return self._proceed()
+        finally:
+            self._lock.release()
+
+    def _resume(self) -> None:
+        with self._lock:
+            self._proceed()
+
+    def _proceed(self) -> Ticket | None:
+        while not self._finished.is_set():
+            ticket = self._awaited._blocker() if self._awaited else None
+            if ticket is None:
+                self._step()
+                continue
+            if ticket is not self._watched and self._runtime.after(ticket, self._resume):
+                self._watched = ticket
+            if ticket._stage() != Stage.DONE:
+                return ticket
+        return None
+
+    def _step(self) -> None:
+        awaited, self._awaited, self._watched = self._awaited, None, None
+        try:
+            try:
+                value = awaited._conclusion() if awaited else None
+            except Exception as error:
+                self._awaited = self._recipe.throw(error)
+            else:
+                self._awaited = self._recipe.send(value)
+            return
+        except StopIteration as stop:
+            self.succeed(stop.value)
+        except Exception as error:
+            self.fail(error)
+        except BaseException:
+            self.fail(ClosedError("the work was interrupted between two of its steps"))
+            self._runtime.retire(self)
+            raise
+        self._runtime.retire(self)

@@ -1,0 +1,217 @@
+"""Receives, which consume nothing when they are cancelled.
+
+A receive that is withdrawn too late, once matched, becomes a *donor*. The matcher then pairs the
+next receive, its *heir*, with no send; the heir takes the donor's message instead.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+from aiocoll._api.operation import Operation, Streams
+from aiocoll._api.procedure import Procedure, Recipe, in_background
+from aiocoll._api.work import Until, Work
+from aiocoll._arrays import create
+from aiocoll._arrays.array import Array
+from aiocoll._arrays.describe import describe
+from aiocoll._backends.records import Call, unpack_call
+from aiocoll._errors import ClosedError, MismatchError
+from aiocoll._native._core import Ticket
+from aiocoll._native.constants import Outcome, Stage
+
+T = TypeVar("T")
+
+# Reentrant, since a waiter that is garbage-collected cancels its receive at any point.
+_lock = threading.RLock()
+
+
+class Route:
+    """The messages from one rank in one scope."""
+
+    __slots__ = ("assigned", "donors", "issued", "withdrawn")
+
+    def __init__(self) -> None:
+        self.issued = 0
+        self.withdrawn: list[Receive[Any]] = []  # each may yet turn out to be a donor
+        self.donors: dict[int, Receive[Any]] = {}  # by their heirs' numbers
+        self.assigned = 0
+
+    def forget_those_in_time(self) -> None:
+        self.withdrawn = [
+            each for each in self.withdrawn if each._transfer._outcome() != Outcome.WITHDRAWN
+        ]
+
+    def donor_for(self, heir: int) -> "Receive[Any]":
+        """Earlier heirs get earlier messages, in whatever order the donors were cancelled."""
+        self.forget_those_in_time()
+        while self.assigned <= heir:
+            matched = (r for r in self.withdrawn if r._transfer._stage() != Stage.UNMATCHED)
+            donor = min(matched, key=Receive._message_order)
+            self.withdrawn.remove(donor)
+            self.donors[self.assigned] = donor
+            self.assigned += 1
+        return self.donors.pop(heir)
+
+
+class Receive(Work[T]):
+    __slots__ = (
+        "_cancelled",
+        "_delivered",
+        "_donor",
+        "_keepsake",
+        "_order",
+        "_out",
+        "_route",
+        "_sequel",
+        "_steps",
+        "_streams",
+        "_transfer",
+        "_unpack",
+        "_waiters",
+    )
+
+    def __init__(
+        self,
+        transfer: Operation[Any],
+        source: int,
+        out: Array | None = None,
+        streams: Streams = (),
+        unpack: Callable[[Any], Recipe[T]] | None = None,
+    ) -> None:
+        routes = transfer._scope.routes
+        self._route = route = routes.get(source) or routes.setdefault(source, Route())
+        self._transfer, self._out, self._streams, self._unpack = transfer, out, streams, unpack
+        self._order = route.issued = route.issued + 1
+        self._waiters = 0
+        self._delivered = self._cancelled = False
+        self._donor: Receive[Any] | None = None
+        self._sequel: Procedure[T] | None = None  # what remains once the transfer is done
+        self._keepsake: Procedure[Any] | None = None  # the message, held for an heir
+        if route.withdrawn:
+            with _lock:
+                route.forget_those_in_time()
+        if unpack or route.withdrawn:
+            self._delivery()
+
+    # ---- Waiting ----
+
+    def _delivery(self) -> Work[T]:
+        if self._sequel is None:
+            with _lock:
+                if self._sequel is None:
+                    self._sequel = Procedure(self._transfer._scope.runtime, self._deliver())
+        return self._sequel
+
+    def _inner(self) -> Work[T]:
+        if self._sequel or self._transfer._outcome() == Outcome.INHERITS:
+            return self._delivery()
+        return self._transfer
+
+    def _blocker(self) -> Ticket | None:
+        if self._cancelled and self._keepsake:
+            return self._keepsake._blocker()
+        # Asked twice, since the transfer may become an heir between the two steps.
+        return self._inner()._blocker() or self._inner()._blocker()
+
+    def _conclusion(self) -> T:
+        with _lock:
+            self._delivered = not self._cancelled
+        if self._cancelled:
+            raise ClosedError(f"{self._subject()} was cancelled, and consumed nothing")
+        return self._inner()._conclusion()
+
+    def _attend(self) -> None:
+        self._transfer._attend()
+        with _lock:
+            self._waiters += 1
+
+    def _leave(self, cancelled: bool) -> None:
+        with _lock:
+            self._waiters -= 1
+            self._delivered |= not cancelled and not self._cancelled
+            if self._waiters or self._delivered or self._cancelled:
+                return
+            # An error is not a message, so it stays with its own receive.
+            if self._transfer._outcome() in (Outcome.PENDING, Outcome.SUCCESS, Outcome.INHERITS):
+                self._cancelled = self._pass_on()
+
+    def _chain(self, stream: int) -> Generator[Any, Any, None]:
+        yield from self._transfer._chain(stream)
+        if self._inner() is not self._transfer:
+            yield from self._until_done()
+
+    def _subject(self) -> str:
+        call = unpack_call(self._transfer._record())
+        return f"{call.name} from rank {call.peer}{self._transfer._scope.where}"
+
+    def __repr__(self) -> str:
+        return f"<aiocoll.Work {self._subject()}>"
+
+    # ---- Handing a message on ----
+
+    def _pass_on(self) -> bool:
+        """With the lock held. False if no receive can follow this one."""
+        if self._keepsake is None and self._transfer._withdraw():
+            self._route.forget_those_in_time()
+            self._route.withdrawn.append(self)
+            self._keepsake = Procedure(self._transfer._scope.runtime, self._keep(), quiet=True)
+        return self._keepsake is not None
+
+    def _message_order(self) -> int:
+        donor = self._donor
+        if donor is None and self._transfer._outcome() == Outcome.INHERITS:
+            donor = self._route.donors.get(self._transfer._evidence()[3])
+        return donor._message_order() if donor else self._order
+
+    def _keep(self) -> Recipe[tuple[Any, Call]]:
+        """Make the message independent of `out`, which is about to be the user's again."""
+        yield Until(self._transfer)
+        if self._transfer._outcome() == Outcome.INHERITS:
+            with contextlib.suppress(Exception):
+                yield self._delivery()
+            assert self._donor is not None and self._donor._keepsake is not None
+            return (yield self._donor._keepsake)  # type: ignore[no-any-return]
+        message = yield self._inner()
+        sent = self._transfer._call_of(unpack_call(self._transfer._record()).peer)
+        if self._out is not None:
+            runtime = self._transfer._scope.runtime
+            message = yield in_background(runtime, self._copy_of_out, sent)
+        return message, sent
+
+    def _copy_of_out(self, sent: Call) -> Any:
+        assert self._out is not None and sent.dtype is not None
+        backend = self._transfer._scope.runtime.backend
+        make = backend.new_device_array if sent.on_device else create.new_on_host
+        copy = make(sent.shape, sent.dtype, sent.family)
+        target = describe(copy)
+        backend.copy(self._out, target, () if target.stream is None else (target.stream,))
+        return copy
+
+    def _deliver(self) -> Recipe[T]:
+        transfer = self._transfer
+        yield Until(transfer)
+        if transfer._outcome() != Outcome.INHERITS:
+            value = yield transfer
+            return (yield from self._unpack(value)) if self._unpack else value
+
+        with _lock:
+            self._donor = self._route.donor_for(transfer._evidence()[3])
+        assert self._donor._keepsake is not None
+        message, sent = yield self._donor._keepsake
+        own = unpack_call(transfer._record())
+        if own.label != sent.label or (
+            own.dtype and (own.dtype, own.shape) != (sent.dtype, sent.shape)
+        ):
+            with _lock:
+                self._pass_on()
+            raise MismatchError(
+                f"{self._subject()}: {own} does not fit the message that a cancelled receive left, "
+                f"from {sent}. It is kept for the next receive"
+            )
+        if self._out is None:
+            return message  # type: ignore[no-any-return]
+        runtime = transfer._scope.runtime
+        source = describe(message)
+        yield in_background(runtime, runtime.backend.copy, source, self._out, self._streams)
+        return transfer._value  # type: ignore[no-any-return]

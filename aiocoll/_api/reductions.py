@@ -1,0 +1,118 @@
+"""What `op=` takes, and which dtypes go with it."""
+
+import enum
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aiocoll._arrays.array import Array
+from aiocoll._arrays.describe import describe, is_array
+from aiocoll._arrays.dtypes import NUMBERS, DType
+from aiocoll._backends.protocol import Backend
+from aiocoll._backends.records import REDUCTION_NAMES
+from aiocoll._native.constants import Reduction
+
+
+class ReduceOp(enum.StrEnum):
+    """The built-in reductions. Each equals its name in lower case."""
+
+    SUM = "sum"
+    PROD = "prod"
+    MIN = "min"
+    MAX = "max"
+    AVG = "avg"
+
+
+def _is_real(scalar: object) -> bool:
+    if isinstance(scalar, np.generic):
+        return not isinstance(scalar, np.complexfloating | np.flexible | np.datetime64)
+    return isinstance(scalar, numbers.Real)
+
+
+class PreMulSum:
+    """Sum after multiplying this rank's array by `scalar`, which may differ between ranks.
+
+    `scalar` is a real number or an array of one element. One on the GPU must have the dtype of
+    the array being reduced, and is read when the operation runs.
+    """
+
+    __slots__ = ("scalar",)
+
+    def __init__(self, scalar: Any) -> None:
+        if is_array(scalar):
+            if (items := describe(scalar).items) != 1:
+                raise ValueError(f"PreMulSum: scalar holds {items} elements, not one")
+        elif not _is_real(scalar):
+            raise TypeError(f"PreMulSum: scalar must be a real number, not {scalar!r}")
+        self.scalar = scalar
+
+    def __repr__(self) -> str:
+        return f"PreMulSum({self.scalar!r})"
+
+
+Op = str | ReduceOp | PreMulSum
+
+_CODES = {name: code for code, name in enumerate(REDUCTION_NAMES[: Reduction.PREMUL])}
+_NUMBER_CODES = {name: code for code, name in enumerate(NUMBERS)}
+_REDUCED_AS = {
+    "bool": ("uint8", ("min", "max")),
+    "complex64": ("float32", ("sum", "avg")),
+    "complex128": ("float64", ("sum", "avg")),
+}
+
+
+class Arithmetic(NamedTuple):
+    reduction: int
+    number: int
+    scalar: bytes = b""
+    device_scalar: Array | None = None
+
+
+def arithmetic(name: str, op: object, x: Array, backend: Backend, has_stream: bool) -> Arithmetic:
+    if isinstance(op, PreMulSum):
+        reduction = Reduction.PREMUL
+    elif isinstance(op, str) and op in _CODES:
+        reduction = _CODES[op]
+    else:
+        kind = ValueError if isinstance(op, str) else TypeError
+        choices = ", ".join(repr(member.value) for member in ReduceOp)
+        raise kind(f"{name}: op is {op!r}, but must be {choices} or a PreMulSum")
+    number = x.dtype.name
+    if number in _REDUCED_AS:
+        number, allowed = _REDUCED_AS[number]
+        if op not in allowed:
+            raise TypeError(
+                f"{name}: x has dtype {x.dtype}, which takes op {allowed[0]!r} or {allowed[1]!r}, "
+                f"not {REDUCTION_NAMES[reduction]!r}"
+            )
+    if number not in _NUMBER_CODES:
+        raise TypeError(
+            f"{name}: x has dtype {x.dtype}, which can be moved but not reduced. Reductions take "
+            f"{', '.join([*NUMBERS, *_REDUCED_AS])}, in this machine's byte order"
+        )
+    backend.check_reduction(x.dtype)
+    if not isinstance(op, PreMulSum):
+        return Arithmetic(reduction, _NUMBER_CODES[number])
+    factor = describe(op.scalar, has_stream) if is_array(op.scalar) else None
+    if factor is None or factor.device is None:
+        value = op.scalar if factor is None else factor.raw().view(factor.dtype.numpy).item()
+        return Arithmetic(reduction, _NUMBER_CODES[number], _pack_factor(name, value, x.dtype))
+    if factor.dtype != x.dtype:
+        raise TypeError(f"{name}: op's scalar has dtype {factor.dtype}, but x has {x.dtype}")
+    return Arithmetic(reduction, _NUMBER_CODES[number], device_scalar=factor)
+
+
+def _pack_factor(name: str, value: Any, dtype: DType) -> bytes:
+    if isinstance(value, complex):
+        raise TypeError(f"{name}: op's scalar must be a real number, not {value!r}")
+    if "int" in dtype.name:
+        limits = np.iinfo(dtype.numpy)
+        if not limits.min <= value <= limits.max or value != int(value):
+            raise ValueError(f"{name}: op's scalar is {value}, which {dtype} cannot hold")
+        return np.array(int(value), dtype.numpy).tobytes()
+    with np.errstate(over="ignore"):
+        packed = np.array(float(value)).astype(dtype.numpy)
+    if np.isfinite(float(value)) and not np.isfinite(float(packed)):
+        raise ValueError(f"{name}: op's scalar is {value}, which {dtype} cannot hold")
+    return packed.tobytes()

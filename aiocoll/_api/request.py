@@ -1,0 +1,261 @@
+"""One call's arguments: checked, with messages that name them, then made into an operation."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from aiocoll._api.operation import LateOperation, Operation, Streams
+from aiocoll._api.reductions import Arithmetic, arithmetic
+from aiocoll._api.scope import Scope
+from aiocoll._arrays import create
+from aiocoll._arrays.array import Array, Family, Shape
+from aiocoll._arrays.describe import describe
+from aiocoll._arrays.streams import stream_handle
+from aiocoll._control.settings import as_int, as_seconds
+from aiocoll._errors import name_ranks
+
+_UNSET: Any = object()
+
+
+class Request:
+    __slots__ = (
+        "device_scalar",
+        "given_stream",
+        "name",
+        "rank",
+        "runtime",
+        "scope",
+        "shape",
+        "size",
+        "source",
+        "streams",
+        "target",
+        "timeout",
+        "value",
+    )
+
+    def __init__(
+        self, scope: Scope, name: str, timeout: object, stream: object, collective: bool = True
+    ) -> None:
+        self.scope, self.name = scope, name
+        self.runtime = runtime = scope.runtime
+        self.rank, self.size = runtime.rank, runtime.size
+        if scope.closed:
+            raise scope.closed_error(name)
+        if collective and scope.members:
+            raise ValueError(
+                f"{name}{scope.where}: the channel is open for {name_ranks(scope.members)} only, "
+                "and so for sends and receives alone"
+            )
+        self.timeout = scope.timeout
+        if timeout is not None:
+            self.timeout = as_seconds(f"{name}: timeout", timeout, zero_is_fine=True)
+        self.given_stream = stream is not None
+        self.streams: Streams = () if stream is None else (stream_handle(stream),)
+        self.source: Array | None = None
+        self.target: Array | None = None
+        self.device_scalar: Array | None = None
+        self.value: Any = None  # or _UNSET, for a result that is made after the match
+        self.shape: Shape | None = None  # of such a result, if it is known
+
+    # ---- Ranks and counts ----
+
+    def peer(self, argument: str, value: object) -> int:
+        rank = value if type(value) is int else as_int(f"{self.name}: {argument}", value)
+        if not 0 <= rank < self.size:
+            raise ValueError(
+                f"{self.name}: {argument} is {rank}, but the ranks are 0 to {self.size - 1}"
+            )
+        if self.scope.members and rank not in self.scope.members:
+            raise ValueError(
+                f"{self.name}{self.scope.where}: {argument} is {rank}, but the channel is open "
+                f"for {name_ranks(self.scope.members)} only"
+            )
+        return rank
+
+    def counts(self, counts: Any) -> tuple[int, ...]:
+        """Return the rows for each rank, or nothing if they are to be equal."""
+        if counts is None:
+            return ()
+        try:
+            rows = tuple(map(operator.index, counts)) if isinstance(counts, Iterable) else None
+        except TypeError:
+            rows = None
+        if rows is None or isinstance(counts, bytes | dict | set):
+            raise TypeError(f"{self.name}: counts must be a sequence of ints, not {counts!r}")
+        if len(rows) != self.size:
+            raise ValueError(
+                f"{self.name}: counts has {len(rows)} entries, but there are {self.size} ranks"
+            )
+        if min(rows) < 0 or sum(rows) >= 2**63:
+            raise ValueError(f"{self.name}: counts is {list(rows)}, but each must be 0 to 2**63")
+        return rows
+
+    def cut(self, x: Array, counts: tuple[int, ...]) -> tuple[int, int]:
+        """Return the first row of this rank's part of `x`, and how many it has."""
+        rows = x.shape[0] if x.shape else 1
+        if counts:
+            if sum(counts) != rows:
+                raise ValueError(
+                    f"{self.name}: counts {list(counts)} add up to {sum(counts)} rows, "
+                    f"but x has {rows}"
+                )
+            return sum(counts[: self.rank]), counts[self.rank]
+        if rows % self.size:
+            raise ValueError(
+                f"{self.name}: x has {rows} rows, which do not divide among {self.size} ranks; "
+                "pass counts="
+            )
+        return self.rank * (rows // self.size), rows // self.size
+
+    def join(self, x: Array, counts: tuple[int, ...]) -> tuple[int, int]:
+        """Return the first row of `x` in the joined array, and how many rows that has."""
+        rows = x.shape[0] if x.shape else 1
+        if not counts:
+            return self.rank * rows, self.size * rows
+        if counts[self.rank] != rows:
+            raise ValueError(
+                f"{self.name}: counts gives rank {self.rank} {counts[self.rank]} rows, "
+                f"but its x has {rows}"
+            )
+        return sum(counts[: self.rank]), sum(counts)
+
+    def need_matching(self, what: str) -> None:
+        if self.runtime.direct:
+            raise ValueError(f"{self.name}: {what} relies on matching, which direct ordering lacks")
+
+    # ---- Arrays ----
+
+    def describe(self, argument: str, x: object) -> Array:
+        try:
+            array = describe(x, self.given_stream)
+            if array.device is not None:
+                self._admit_device_array(array)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{self.name}: {argument} {error}") from error.__cause__
+        return array
+
+    def _admit_device_array(self, array: Array) -> None:
+        self.runtime.backend.check_device_array(array)
+        if not self.given_stream and array.stream is not None and array.stream not in self.streams:
+            self.streams += (array.stream,)
+
+    def read(self, x: object) -> Array:
+        self.source = self.describe("x", x)
+        return self.source
+
+    def write(self, argument: str, x: object, array: Array | None = None) -> Array:
+        """Make `x` the result. `array` is its description, if that is at hand."""
+        array = array or self.describe(argument, x)
+        if array.readonly:
+            advice = {"broadcast": "None", "all_reduce": "out=", "reduce": "out="}.get(self.name)
+            raise ValueError(
+                f"{self.name}: {argument} is read-only, but the result is written to it"
+                + (f"; pass {advice} or a writable array" if argument == "x" else "")
+            )
+        if array.repeats_items():
+            raise ValueError(
+                f"{self.name}: {argument} has elements that share memory (shape {array.shape}, "
+                f"strides {array.strides} in bytes), so the result cannot be written to it"
+            )
+        self.target, self.value = array, x
+        return array
+
+    def write_like_source(self, out: object, shape: Shape | None, in_place_at: int | None) -> None:
+        """Check `out`, or make a result with the input's dtype, library and place.
+
+        `in_place_at` is how many rows after the output the input may start, if they overlap.
+        """
+        x = self.source
+        assert x is not None
+        if out is None:
+            return self._make_result(x, shape)
+        target = self.write("out", out)
+        if target.dtype != x.dtype:
+            raise TypeError(f"{self.name}: out has dtype {target.dtype}, but x has {x.dtype}")
+        self._check_shape(target, shape, x.shape[1:])
+        if x.overlaps(target) and not self._is_in_place(x, target, in_place_at):
+            raise ValueError(
+                f"{self.name}: out overlaps x"
+                + ("" if in_place_at is None else ", other than exactly in place")
+            )
+
+    def _check_shape(self, out: Array, shape: Shape | None, row: Shape) -> None:
+        if shape is not None and out.items != math.prod(shape):
+            raise ValueError(
+                f"{self.name}: out holds {out.items} elements, but the result has shape {shape} "
+                f"and needs {math.prod(shape)}"
+            )
+        if row and len(out.shape) > 1 and out.shape[-len(row) :] != row:
+            raise ValueError(
+                f"{self.name}: out has shape {out.shape}, but the result's rows have shape {row}"
+            )
+
+    @staticmethod
+    def _is_in_place(x: Array, out: Array, in_place_at: int | None) -> bool:
+        if in_place_at is None:
+            return False
+        if x.strides or out.strides:
+            return x.coincides(out)
+        return x.address - out.address == in_place_at * math.prod(x.shape[1:]) * x.dtype.itemsize
+
+    def _make_result(self, x: Array, shape: Shape | None) -> None:
+        if shape is None or (x.device is not None and x.family == Family.OTHER):
+            self.value, self.shape = _UNSET, shape
+            return
+        if x.device is None:
+            self.value = create.new_on_host(shape, x.dtype, x.family)
+        else:
+            self.value = create.new_on_device(shape, x.dtype, x.family, x.device)
+        self.target = describe(self.value)
+        # A caching allocator may hand out memory that its stream is still using.
+        if self.target.stream is not None and self.target.stream not in self.streams:
+            self.streams += (self.target.stream,)
+
+    def write_unknown(self, argument: str, out: object) -> Array | None:
+        """For a rank that has no input: take `out`, or let the sender's call shape the result."""
+        if out is not None:
+            return self.write(argument, out)
+        self.need_matching(f"passing no {argument}")
+        self.value = _UNSET
+        return None
+
+    def arithmetic(self, op: object) -> Arithmetic:
+        assert self.source is not None
+        found = arithmetic(self.name, op, self.source, self.runtime.backend, self.given_stream)
+        if found.device_scalar is not None:
+            self.device_scalar = self.describe("op's scalar", found.device_scalar)
+        return found
+
+    def check_alignment(self) -> None:
+        """A GPU faults for good on a number that is not aligned."""
+        for argument, array in (("x", self.source), ("out", self.target)):
+            if array is not None and array.device is not None:
+                width = array.dtype.itemsize // (2 if "complex" in array.dtype.name else 1)
+                if array.address % width:
+                    raise ValueError(
+                        f"{self.name}: {argument} starts at {array.address:#x}, "
+                        f"which is not aligned to {width} bytes"
+                    )
+
+    # ---- The operation ----
+
+    def operation(self, record: bytes, kind: type[Operation[Any]] | None = None) -> Operation[Any]:
+        source, target, scalar = self.source, self.target, self.device_scalar
+        operation = (kind or (LateOperation if self.value is _UNSET else Operation))()
+        if self.value is not _UNSET:
+            operation._value = self.value
+        elif self.shape is not None:
+            operation._shape = self.shape  # type: ignore[attr-defined]
+        operation._scope, operation._arrays = self.scope, (source, target, scalar)
+        operation._prepare(
+            self.scope.native,
+            record,
+            self.timeout,
+            source.view() if source else None,
+            target.view() if target else None,
+            scalar.address if scalar else None,
+        )
+        return operation

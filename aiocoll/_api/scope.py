@@ -1,0 +1,54 @@
+"""The communicator itself, or one of its channels: one order of operations."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from aiocoll._backends.records import ROOT_KEY, pack_reason, scope_name
+from aiocoll._backends.runtime import Runtime
+from aiocoll._errors import ClosedError
+from aiocoll._native import _core
+from aiocoll._native.constants import EntryType
+
+if TYPE_CHECKING:
+    from aiocoll._api.receive import Route
+
+
+class Scope:
+    __slots__ = ("closed", "members", "native", "routes", "runtime", "timeout", "where")
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        key: bytes = ROOT_KEY,
+        members: Sequence[int] | None = None,
+        where: str = "",
+    ) -> None:
+        self.runtime = runtime
+        self.members = members  # None for all ranks
+        self.where = where  # completes an operation's name in messages
+        self.timeout = runtime.settings.timeout
+        self.closed = False
+        self.routes: dict[int, Route] = {}
+        everyone = range(len(runtime.seat.doorbells))
+        self.native = _core.Scope(runtime.engine, scope_name(key, members or everyone))
+
+    @classmethod
+    def private(cls, runtime: Runtime, key: bytes, members: Sequence[int] | None) -> "Scope":
+        """For the later steps of an operation that has been matched, and cannot time out."""
+        scope = cls(runtime, key, members)
+        scope.timeout = math.inf
+        return scope
+
+    def close(self, reason: str = "") -> None:
+        self.closed = True
+        self.runtime.engine.announce(EntryType.CLOSE, pack_reason(reason), self.native)
+
+    def closed_error(self, name: str) -> ClosedError:
+        if self.runtime.forked:
+            return ClosedError(f"{name}: a forked child cannot use its parent's communicator")
+        if self.closed and not self.runtime.closing:
+            return ClosedError(f"{name}{self.where}: the channel is closed")
+        reason = self.runtime.abort_reason
+        how = "is closed" if reason is None else f"was aborted: {reason}"
+        return ClosedError(f"{name}{self.where}: the communicator {how}")

@@ -1,0 +1,190 @@
+"""`Work`, which every operation returns."""
+
+import abc
+import logging
+from collections.abc import Coroutine, Generator
+from typing import Any, NoReturn, TypeVar
+
+from aiocoll._arrays.streams import stream_handle
+from aiocoll._errors import AiocollError
+from aiocoll._native._core import Ticket
+from aiocoll._wakeup import ALREADY_SET, block_on, current_task, wait_for
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Failure:
+    """An error that is logged if it is dropped before anybody has seen it."""
+
+    __slots__ = ("error", "seen")
+
+    def __init__(self, error: Exception, seen: bool = False) -> None:
+        self.error, self.seen = error, seen
+
+    def throw(self) -> NoReturn:
+        self.seen = True
+        if isinstance(self.error, AiocollError):
+            raise self.error._again()
+        raise self.error
+
+    def __del__(self) -> None:
+        if not self.seen:
+            logging.getLogger("aiocoll").error(
+                "Work failed, and nobody awaited it. %s: %s", type(self.error).__name__, self.error
+            )
+
+
+class Work(Coroutine[Any, Any, T_co]):
+    """An operation that has been issued. It goes on whether or not anybody waits.
+
+    Await it any number of times, from asyncio, uvloop or trio, or give it to `create_task` or a
+    task group. Cancelling ends the wait, not the operation: leave its arrays alone until it is
+    done. Only a receive is withdrawn, when its last waiter is cancelled.
+    """
+
+    __slots__ = ()
+    # For each task that runs this as its coroutine. Unset until one does.
+    _steps: dict[object, Generator[Any, Any, T_co]]
+
+    @abc.abstractmethod
+    def _blocker(self) -> Ticket | None:
+        """Return what to wait for next, or None once the work is done."""
+
+    @abc.abstractmethod
+    def _conclusion(self) -> T_co:
+        """Return the result or raise the error, once done."""
+
+    def _attend(self) -> None:
+        """Count a waiter in."""
+
+    def _leave(self, cancelled: bool) -> None:
+        """Count a waiter out."""
+
+    def _chain(self, stream: int) -> Generator[Any, Any, None]:
+        return self._until_done()
+
+    def _until_done(self) -> Generator[Any, Any, None]:
+        # Even finished work gives the loop its turn, when one is due.
+        ticket: Ticket | None = self._blocker() or ALREADY_SET
+        while ticket is not None:
+            if poll := ticket._poll():
+                yield from wait_for(ticket, poll)
+            ticket = self._blocker()
+
+    def _as_waiter(self, steps: Generator[Any, Any, None]) -> Generator[Any, Any, None]:
+        self._attend()
+        try:
+            yield from steps
+        except BaseException:
+            self._leave(cancelled=True)
+            raise
+        self._leave(cancelled=False)
+
+    def __await__(self) -> Generator[Any, Any, T_co]:
+        yield from self._as_waiter(self._until_done())
+        return self._conclusion()
+
+    def done(self) -> bool:
+        """Return whether it has succeeded or failed, so that its arrays are the caller's again."""
+        while (ticket := self._blocker()) is not None:
+            if not ticket._advance(False):
+                return False
+        return True
+
+    def result(self) -> T_co:
+        """Return its result or raise its error. Raises `RuntimeError` if it is not done."""
+        if not self.done():
+            raise RuntimeError("the work is not done: await it, or call wait() on a thread")
+        return self._conclusion()
+
+    def wait(self) -> T_co:
+        """Block this thread until it is done, and return its result. Ctrl-C cancels the wait."""
+        self._attend()
+        try:
+            while (ticket := self._blocker()) is not None:
+                block_on(ticket)
+        except BaseException:
+            self._leave(cancelled=True)
+            raise
+        self._leave(cancelled=False)
+        return self._conclusion()
+
+    async def chain(self, stream: object) -> None:
+        """Return as soon as `stream` is ordered after the operation.
+
+        That says nothing of success: await the work before trusting what followed. With host
+        arrays, or a backend that has no streams, this waits until the work is done.
+        """
+        await _Steps(self._as_waiter(self._chain(stream_handle(stream))))
+
+    @property
+    def counts(self) -> list[int]:
+        """For an `all_to_all` that has succeeded, how many rows came from each rank."""
+        raise AttributeError("only the work of all_to_all has counts")
+
+    # ---- The coroutine protocol. Several tasks may run one Work, each with its own steps. ----
+
+    def send(self, value: Any, /) -> Any:
+        try:
+            running = self._steps
+        except AttributeError:
+            running = self._steps = {}
+        task = current_task()
+        steps = running.pop(task, None) or self.__await__()
+        request = steps.send(value)
+        running[task] = steps
+        return request
+
+    def throw(self, kind: Any, value: Any = None, traceback: Any = None, /) -> Any:
+        error = kind if isinstance(kind, BaseException) else value or kind()
+        task = current_task()
+        steps = getattr(self, "_steps", {}).pop(task, None)
+        if steps is None:
+            self._cancel_unstarted()
+            raise error
+        request = steps.throw(error)
+        self._steps[task] = steps
+        return request
+
+    def close(self) -> None:
+        """Stop a wait that this task began as a coroutine, as a cancellation would."""
+        if (steps := getattr(self, "_steps", {}).pop(current_task(), None)) is None:
+            self._cancel_unstarted()
+        else:
+            steps.close()
+
+    def _cancel_unstarted(self) -> None:
+        self._attend()
+        self._leave(cancelled=True)
+
+    # Event loops look at these to learn whether a task has started.
+    cr_running = False
+    cr_frame = None
+
+    @property
+    def cr_suspended(self) -> bool:
+        return bool(getattr(self, "_steps", None))
+
+
+class _Steps:
+    def __init__(self, steps: Generator[Any, Any, None]) -> None:
+        self._steps = steps
+
+    def __await__(self) -> Generator[Any, Any, None]:
+        return self._steps
+
+
+class Until(Work[None]):
+    """Waits for a ticket, however that ends."""
+
+    __slots__ = ("_steps", "_ticket")
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._ticket = ticket
+
+    def _blocker(self) -> Ticket | None:
+        return None if self._ticket._outcome() >= 0 else self._ticket
+
+    def _conclusion(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""Any array to pointer, shape, dtype, device and stream, and back."""

@@ -1,0 +1,136 @@
+"""Finds the memory of whatever a user passes as an array.
+
+Errors here lack a subject ("is a list, ..."): the caller knows the argument's name.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from aiocoll._arrays import dlpack, dtypes
+from aiocoll._arrays.array import UNKNOWN_DEVICE, Array, Family
+from aiocoll._arrays.device_array import DeviceArray
+from aiocoll._arrays.streams import current_stream
+from aiocoll._native import _core
+
+_Reader = Callable[[Any, bool], Array]
+
+
+def describe(x: object, stream_is_given: bool = False) -> Array:
+    return _reader_for(type(x))(x, stream_is_given)  # type: ignore[arg-type]
+
+
+def is_array(x: object) -> bool:
+    """Return whether an array library made `x`. Mere buffers and NumPy's scalars do not count."""
+    return not isinstance(x, type) and (
+        isinstance(x, np.ndarray)
+        or hasattr(type(x), "__dlpack__")
+        or hasattr(x, "__cuda_array_interface__")
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _reader_for(kind: type) -> _Reader:
+    def derives_from(module: str, name: str) -> bool:
+        base = getattr(sys.modules.get(module), name, None)
+        return base is not None and issubclass(kind, base)
+
+    if kind is Array:
+        return lambda x, _: x
+    if derives_from("numpy.ma", "MaskedArray"):
+        return _refuse_masked
+    if issubclass(kind, np.ndarray):
+        return _read_numpy
+    if issubclass(kind, np.generic):
+        return _read_immutable
+    if issubclass(kind, DeviceArray):
+        return lambda x, _: x._array
+    if derives_from("torch", "Tensor"):
+        return _read_torch
+    if derives_from("cupy", "ndarray"):
+        return _read_cupy
+    if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
+        return _read_jax
+    return _read_by_protocol
+
+
+def _refuse_masked(x: Any, _: bool) -> Array:
+    raise TypeError("is a masked array, whose mask would be lost; pass its .data or .filled()")
+
+
+def _read_numpy(x: np.ndarray[Any, Any], _: bool = False) -> Array:
+    dtype, flags = dtypes.from_numpy(x.dtype), x.flags
+    strides = None if flags.c_contiguous else x.strides
+    return Array(x, _core.address_of(x), x.shape, strides, dtype, Family.NUMPY, not flags.writeable)
+
+
+def _read_immutable(x: Any, _: bool = False) -> Array:
+    array = _read_numpy(np.asarray(x))
+    array.readonly = True
+    return array
+
+
+def _read_torch(x: Any, stream_is_given: bool) -> Array:
+    if x.layout is not sys.modules["torch"].strided or x.is_quantized or x.is_nested:
+        raise TypeError("is a sparse, quantized or nested tensor; pass a dense one")
+    if x.is_conj() or x.is_neg():
+        raise ValueError("is a lazily conjugated or negated view; resolve it first")
+    device = stream = None
+    if x.is_cuda:
+        device = x.device.index
+        stream = None if stream_is_given else current_stream(Family.TORCH, device)
+    elif not x.is_cpu:
+        raise ValueError(f"is on {x.device}, neither the CPU nor a CUDA device")
+    dtype, address = dtypes.from_torch(x.dtype), x.data_ptr()
+    if not address and x.numel():
+        raise TypeError(f"is a {type(x).__name__} with no memory of its own; pass a plain tensor")
+    strides = None if x.is_contiguous() else tuple(n * dtype.itemsize for n in x.stride())
+    return Array(x, address, tuple(x.shape), strides, dtype, Family.TORCH, False, device, stream)
+
+
+def _read_cupy(x: Any, stream_is_given: bool) -> Array:
+    device, dtype = x.device.id, dtypes.from_numpy(x.dtype)
+    stream = None if stream_is_given else current_stream(Family.CUPY, device)
+    return Array(x, x.data.ptr, x.shape, x.strides, dtype, Family.CUPY, False, device, stream)
+
+
+def _read_jax(x: Any, stream_is_given: bool) -> Array:
+    if all(device.platform == "cpu" for device in x.devices()):
+        return _read_immutable(x)
+    array = dlpack.read(x, stream_is_given)
+    array.readonly = True
+    return array
+
+
+def _read_cuda_interface(x: Any, interface: dict[str, Any]) -> Array:
+    if interface.get("mask") is not None:
+        return _refuse_masked(x, False)
+    fields = interface.get("descr") or [("", "")]
+    dtype = dtypes.from_numpy(np.dtype(fields if fields[0][0] else interface["typestr"]))
+    address, readonly = interface["data"]
+    shape, strides = tuple(interface["shape"]), tuple(interface.get("strides") or ())
+    # Before version 3 a producer could not name its stream, so take the one that waits for most.
+    stream = interface.get("stream") if interface.get("version", 0) >= 3 else dlpack.LEGACY_STREAM
+    return Array(x, address, shape, strides, dtype, Family.OTHER, readonly, UNKNOWN_DEVICE, stream)
+
+
+def _read_by_protocol(x: Any, stream_is_given: bool) -> Array:
+    if hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__"):
+        return dlpack.read(x, stream_is_given)
+    if (interface := getattr(x, "__cuda_array_interface__", None)) is not None:
+        return _read_cuda_interface(x, interface)
+    if hasattr(x, "__array_interface__"):
+        return _read_numpy(np.asarray(x))
+    try:
+        # The view also stops a bytearray from being resized under us.
+        buffer = memoryview(x)
+    except TypeError:
+        what = "None" if x is None else f"a {type(x).__name__}"
+        raise TypeError(
+            f"is {what}, not an array: pass a NumPy, PyTorch, CuPy or JAX array, or anything "
+            "with DLPack, the CUDA array interface or the buffer protocol"
+        ) from None
+    return _read_numpy(np.asarray(buffer))

@@ -1,0 +1,147 @@
+"""Puts the engine's verdicts into words."""
+
+from collections import defaultdict
+
+from aiocoll._backends.records import Call, Entry, unpack_call, unpack_entry
+from aiocoll._errors import (
+    AiocollError,
+    ClosedError,
+    MismatchError,
+    OperationTimeoutError,
+    PeerLostError,
+    name_ranks,
+)
+from aiocoll._native._core import Ticket
+from aiocoll._native.constants import EntryType, Kind, Outcome
+
+_CALLS_SHOWN = 8
+
+
+def _quoting(entry: Entry) -> str:
+    return f": {entry.reason}" if entry.reason else ""
+
+
+def ending_of(fault: Entry, missing: list[int], rank: int, size: int) -> AiocollError:
+    """Explain the entry that ended a communicator."""
+    if fault.type == EntryType.TIMEOUT:
+        return OperationTimeoutError(
+            f"a collective timed out on rank {fault.rank}, which ended the communicator: "
+            f"{name_ranks(missing)} had not joined it. "
+            "Check that all ranks call collectives in the same order",
+            missing,
+        )
+    if fault.type == EntryType.ABORT:
+        if fault.rank == rank:
+            return ClosedError(f"this rank aborted the communicator{_quoting(fault)}")
+        return PeerLostError(
+            f"rank {fault.rank} aborted the communicator{_quoting(fault)}", [fault.rank]
+        )
+    if fault.subject == rank:
+        return PeerLostError(
+            f"the other ranks have given up on this one (rank {rank}), "
+            f"after rank {fault.rank} found it unresponsive",
+            set(range(size)) - {rank},
+        )
+    if fault.type == EntryType.FROZEN:
+        return PeerLostError(
+            f"rank {fault.subject} is unresponsive: it gave no sign of life for peer_timeout, "
+            "so it is frozen or cut off",
+            [fault.subject],
+        )
+    return PeerLostError(
+        f"rank {fault.subject} died without closing the communicator", [fault.subject]
+    )
+
+
+def _show(calls: list[Call], first: int) -> str:
+    if len(calls) == 1:
+        return str(calls[0])
+    shown = [str(call) for call in calls[first : first + _CALLS_SHOWN]]
+    before, after = ["..."] * (first > 0), ["..."] * (first + _CALLS_SHOWN < len(calls))
+    return f"a group of {len(calls)}: {', '.join(before + shown + after)}"
+
+
+def _collective_mismatch(subject: str, entries: list[bytes | None]) -> MismatchError:
+    calls = [
+        [call for call in unpack_entry(entry).calls if call.kind < Kind.SEND]
+        for entry in entries
+        if entry is not None
+    ]
+    # In a long group, start from where the ranks part.
+    places = enumerate(zip(*calls, strict=False))
+    first = next((i for i, at in places if len(set(map(str, at))) > 1), min(map(len, calls)))
+    ranks_by_text = defaultdict(list)
+    for rank, own in enumerate(calls):
+        ranks_by_text[_show(own, first if first >= _CALLS_SHOWN else 0)].append(rank)
+    lines = [f"  {name_ranks(ranks)}: {text}" for text, ranks in ranks_by_text.items()]
+    return MismatchError("\n".join([f"{subject}: the ranks' calls disagree", *lines]))
+
+
+def _desertion(subject: str, cause: Entry) -> AiocollError:
+    if cause.type == EntryType.CLOSE and cause.on_channel:
+        return ClosedError(
+            f"{subject}: rank {cause.rank} left the channel without joining it{_quoting(cause)}"
+        )
+    how = "before it was matched" if cause.type == EntryType.GIVE_UP else "without joining it"
+    return PeerLostError(
+        f"{subject}: rank {cause.rank} closed the communicator {how}{_quoting(cause)}", [cause.rank]
+    )
+
+
+def _withdrawal(subject: str, cause: Entry) -> ClosedError:
+    if cause.type == EntryType.WITHDRAW:
+        return ClosedError(f"{subject} was cancelled, and consumed nothing")
+    if cause.type == EntryType.GIVE_UP:
+        return ClosedError(
+            f"{subject}: this rank closed the communicator, and no match came within peer_timeout"
+        )
+    what = "channel" if cause.on_channel else "communicator"
+    return ClosedError(f"{subject} was withdrawn when this rank closed the {what}")
+
+
+def failure_of(ticket: Ticket, where: str, rank: int, ending: AiocollError | None) -> AiocollError:
+    """Explain a failed operation. `where` names its channel; `ending` is the communicator's."""
+    call, outcome = unpack_call(ticket._record()), ticket._outcome()
+    if outcome == Outcome.BROKEN:
+        assert ending is not None
+        return prefixed(f"{call.name}{where}", ending)
+
+    entries, packed_cause, missing, place = ticket._evidence()
+    if call.kind < Kind.SEND:
+        subject = f"{call.name} #{place + 1}{where}"
+    else:
+        subject = (
+            f"{call.name} {'to' if call.kind == Kind.SEND else 'from'} rank {call.peer}{where}"
+        )
+    if outcome == Outcome.MISMATCH:
+        if call.kind < Kind.SEND:
+            return _collective_mismatch(subject, entries)
+        other = unpack_call(ticket._calls()[call.peer] or b"")
+        return MismatchError(
+            f"{subject}: the ranks' calls disagree\n"
+            f"  rank {rank}: {call}\n  rank {call.peer}: {other}"
+        )
+
+    assert packed_cause is not None
+    cause = unpack_entry(packed_cause)
+    if outcome == Outcome.WITHDRAWN:
+        return _withdrawal(subject, cause)
+    if outcome == Outcome.DESERTED:
+        return _desertion(subject, cause)
+    if cause.subject == 0xFFFF:
+        ended = "channel" if cause.on_channel else "communicator"
+        return OperationTimeoutError(
+            f"{subject}: a collective timed out on rank {cause.rank}, which ended the {ended}: "
+            f"{name_ranks(missing)} had not joined it. "
+            "Check that all ranks call collectives in the same order",
+            missing,
+        )
+    return OperationTimeoutError(
+        f"{subject} timed out and was withdrawn: {name_ranks(missing)} had not matched it", missing
+    )
+
+
+def prefixed(subject: str, error: AiocollError) -> AiocollError:
+    again = error._again()
+    again.args = (f"{subject}: {error}",)
+    return again

@@ -1,0 +1,295 @@
+"""The Python side of the NCCL backend. The launcher, in C, runs the operations."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from aiocoll._arrays import create
+from aiocoll._arrays.array import UNKNOWN_DEVICE, Array, Shape, view_of
+from aiocoll._arrays.device_array import DeviceArray
+from aiocoll._arrays.dtypes import DType
+from aiocoll._backends.nccl import cuda, library, memory, nvtx
+from aiocoll._backends.nccl.handle import Handle, poll_until
+from aiocoll._backends.protocol import Backend
+from aiocoll._errors import (
+    AiocollError,
+    BackendUnavailableError,
+    ClosedError,
+    OperationTimeoutError,
+)
+from aiocoll._native import _core
+
+_FIRST_WITH_FP8 = 22400
+# How long an abort waits for a call on the handle to return. Aborting is what ends a stuck one.
+_HANDLE_PATIENCE = 1.0
+
+
+class _GaveUp(Exception):
+    pass
+
+
+class NcclBackend(Backend):
+    name = "nccl"
+    allocation_blocks = True
+    device: int
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self._cleanup = contextlib.ExitStack()
+        self._handle: Handle | None = None
+        self._launching = self._retired = False
+        self._registrations: dict[int, tuple[int, object]] = {}  # by address: handle and owner
+        self._providing = threading.Lock()
+
+    # ---- Life cycle ----
+
+    def open(self) -> None:
+        runtime, later = self.runtime, self._cleanup.callback
+        self._context = context = cuda.Context(self.device)
+        later(context.release)
+        cuda.call("cuCtxSetCurrent", context.handle)
+        cuda.relax_capture_mode()
+        self._capability = context.capability()
+        # Non-blocking, so that it never waits for the legacy stream, nor holds that one up.
+        stream = int(cuda.call("cuStreamCreate", cuda.NON_BLOCKING))
+        later(cuda.call, "cuStreamDestroy", stream)
+        bounce = int(cuda.call("cuMemHostAlloc", _core.BOUNCE_BYTES, 0))
+        later(cuda.call, "cuMemFreeHost", bounce)
+        token = int(cuda.call("cuMemAlloc", 1))
+        later(cuda.call, "cuMemFree", token)
+        later(self._destroy_events)
+        functions = [
+            library.address(name) if name.startswith("nccl") else cuda.address(name)
+            for name in _core.GPU_FUNCTIONS[:-2]
+        ]
+
+        self._handle = handle = Handle(context)
+        handle.init(runtime.seat.parcel, runtime.rank, runtime.size, runtime.settings.nccl_config)
+        handle.settle("ncclCommInitRankConfig", runtime.check_opening)
+        runtime.engine.start_launcher(
+            [*functions, *nvtx.functions()],
+            int(context.handle),
+            stream,
+            handle.value,
+            bounce,
+            token,
+            runtime.settings.stall_timeout,
+        )
+        self._launching = True
+
+    def _destroy_events(self) -> None:
+        try:
+            self.runtime.engine.destroy_events()
+        except _core.CudaCallFailed as failed:
+            raise cuda.failure(*failed.args) from None
+
+    def serve(self) -> None:
+        while (work := self.runtime.engine.take_lacking()) is not None:
+            self.runtime.in_background(functools.partial(self._provide, work))
+
+    def _provide(self, work: Any) -> None:
+        try:
+            result: Array = work._allocate_result()
+            streams = () if result.stream is None else (result.stream,)
+            with self._providing:
+                if not self._retired:
+                    self.runtime.engine.provide(work, result.address, streams)
+        except _core.CudaCallFailed as failed:
+            self.runtime.fail(cuda.failure(*failed.args))
+        except Exception as error:
+            self.runtime.fail(error)
+
+    def explain(self, call: str, code: int) -> AiocollError:
+        return library.failure(call, code) if call.startswith("nccl") else cuda.failure(call, code)
+
+    def abort(self) -> None:
+        engine = self.runtime.engine
+        engine.halt_launcher()
+        with self._providing:
+            self._retired = True
+        taken = engine.take_handle(_HANDLE_PATIENCE)
+        try:
+            if self._handle:
+                self._handle.abort()
+        finally:
+            if taken:
+                engine.return_handle()
+            engine.join_launcher()
+            if self._launching:
+                engine.fail_launched()
+            self._registrations.clear()
+
+    def finalize(self) -> None:
+        runtime, handle = self.runtime, self._handle
+        assert handle is not None
+        runtime.engine.halt_launcher()
+        runtime.engine.join_launcher()
+        if trouble := runtime.engine.trouble():
+            raise self.explain(*trouble)
+        if not runtime.engine.take_handle(runtime.settings.peer_timeout):
+            raise OperationTimeoutError("closing: the NCCL handle is still borrowed")
+        try:
+            self._retired = True
+            while self._registrations:
+                library.call(
+                    "ncclCommDeregister", handle.value, self._registrations.popitem()[1][0]
+                )
+            library.call("ncclCommFinalize", handle.value)
+        finally:
+            runtime.engine.return_handle()
+
+    def release(self) -> None:
+        with self._cleanup:
+            if self._handle and self._handle.value:
+                self._destroy(self._handle)
+
+    def _destroy(self, handle: Handle) -> None:
+        """Finalize and Destroy may each wait for the other ranks of this host to close."""
+        started = time.monotonic()
+
+        def check() -> None:
+            if time.monotonic() - started >= self.runtime.patience_for_release:
+                raise _GaveUp
+
+        try:
+            handle.settle("ncclCommFinalize", check)
+        except _GaveUp:
+            handle.abort()
+        except Exception:
+            handle.abort()
+            raise
+        else:
+            handle.destroy()
+
+    def _check_unbroken(self) -> None:
+        if self.runtime.engine.fault():
+            raise _GaveUp
+
+    # ---- The handle, for calls that the launcher does not make ----
+
+    def take_handle(self) -> int:
+        """Stop the launcher from using the handle, until `return_handle`. It may block."""
+        engine = self.runtime.engine
+        while not self._retired:
+            if not engine.take_handle(0.05):
+                continue
+            if not self._retired and self._handle and engine.fault() is None:
+                return self._handle.value
+            engine.return_handle()
+            break
+        raise self.runtime.ending() or ClosedError("the communicator is closed")
+
+    def return_handle(self) -> None:
+        """Wait for anything that the borrower left in progress, which would fail our next call."""
+        try:
+            if self._handle and not self._retired:
+                self._handle.settle("a call on the borrowed handle", self._check_unbroken)
+        except _GaveUp:
+            pass
+        except AiocollError as error:
+            self.runtime.fail(error)
+            raise
+        finally:
+            self.runtime.engine.return_handle()
+
+    @contextlib.contextmanager
+    def _borrowed(self) -> Iterator[int]:
+        handle = self.take_handle()
+        try:
+            with self._context.current():
+                yield handle
+        finally:
+            self.runtime.engine.return_handle()
+
+    def register(self, address: int, nbytes: int, owner: object) -> None:
+        registration = ctypes.c_void_p()
+        with self._borrowed() as handle:
+            if address not in self._registrations:
+                library.call(
+                    "ncclCommRegister", handle, address, nbytes, ctypes.byref(registration)
+                )
+                self._registrations[address] = registration.value or 0, owner
+
+    def deregister(self, address: int) -> None:
+        if address not in self._registrations:
+            return
+        try:
+            self.take_handle()
+        except AiocollError:
+            # Closing or aborting deregisters everything, and the memory must outlive that.
+            poll_until(self.runtime.quiet.is_set, lambda: None)
+            return
+        try:
+            if self._handle and (registration := self._registrations.pop(address, None)):
+                with self._context.current():
+                    library.call("ncclCommDeregister", self._handle.value, registration[0])
+        finally:
+            self.runtime.engine.return_handle()
+
+    # ---- Arrays ----
+
+    def check_device_array(self, array: Array) -> None:
+        if array.device == UNKNOWN_DEVICE:
+            array.device = self._device_of(array.address) if array.nbytes else self.device
+        if array.device != self.device:
+            raise ValueError(f"is on GPU {array.device}, but this rank uses GPU {self.device}")
+        if array.strides:
+            raise ValueError(
+                f"is a strided device array (shape {array.shape}, strides {array.strides} in "
+                "bytes), and NCCL takes only contiguous ones"
+            )
+
+    def _device_of(self, address: int) -> int:
+        ordinal = cuda.driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        status, device = cuda.driver().cuPointerGetAttribute(ordinal, address)
+        if status:
+            error = cuda.failure("cuPointerGetAttribute", int(status))
+            raise ValueError(f"is not memory that CUDA knows, at {address:#x}: {error}")
+        return int(device)
+
+    def check_reduction(self, dtype: DType) -> None:
+        if dtype.name.startswith("float8"):
+            library.require(f"Reducing {dtype}", _FIRST_WITH_FP8)
+            if self._capability < 9:
+                raise BackendUnavailableError(
+                    f"Reducing {dtype} needs a GPU of compute capability 9.0 or later"
+                )
+
+    def allocate(self, shape: Shape, dtype: DType, on_device: bool) -> Any:
+        nbytes = math.prod(shape) * dtype.itemsize
+        cuda.relax_capture_mode()
+        if not on_device:
+            if not nbytes:
+                return np.empty(shape, dtype.numpy)
+            block = memory.pinned(self.device, nbytes)
+            return np.ndarray(
+                shape, dtype.numpy, view_of(block, block.address, (nbytes,), None, "u1")
+            )
+        if not nbytes:
+            return DeviceArray(None, 0, shape, dtype, self.device)
+        block = memory.from_nccl(self.device, nbytes)
+        block.before_freeing.append(functools.partial(self.deregister, block.address))
+        self.register(block.address, nbytes, None)
+        return DeviceArray(block, block.address, shape, dtype, self.device)
+
+    def new_device_array(self, shape: Shape, dtype: DType, family: int) -> Any:
+        if (array := create.new_on_device(shape, dtype, family, self.device)) is not None:
+            return array
+        if not (nbytes := math.prod(shape) * dtype.itemsize):
+            return DeviceArray(None, 0, shape, dtype, self.device)
+        cuda.relax_capture_mode()
+        block = memory.on_device(self.device, nbytes)
+        return DeviceArray(block, block.address, shape, dtype, self.device)
+
+    def copy(self, source: Array, target: Array, streams: tuple[int, ...] = ()) -> None:
+        if source.nbytes and (source.device is not None or target.device is not None):
+            memory.copy(self.device, source, target, streams)
+        else:
+            super().copy(source, target)

@@ -1,0 +1,115 @@
+"""Device and pinned memory that lives as long as it is referenced."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from aiocoll._arrays.array import Array
+from aiocoll._backends.nccl import cuda, library
+from aiocoll._errors import AiocollError
+from aiocoll._native import _core
+
+# Freeing can wait for a collective that is spinning, so a finalizer must leave it to a thread.
+_to_free: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+_janitor_lock = threading.Lock()
+_janitor_pid = 0
+
+
+def _free_for_ever() -> None:
+    while True:
+        try:
+            _to_free.get()()
+        except AiocollError as error:
+            logging.getLogger("aiocoll").error("Could not free an array's memory: %s", error)
+
+
+def _start_janitor() -> None:
+    global _janitor_pid
+    with _janitor_lock:
+        if _janitor_pid != os.getpid():
+            _janitor_pid = os.getpid()
+            threading.Thread(target=_free_for_ever, name="aiocoll-janitor", daemon=True).start()
+
+
+class Allocation:
+    """Making one may block. It holds the context, since it may outlive its communicator."""
+
+    def __init__(
+        self, device: int, allocate: Callable[[], int], free: Callable[[int], object]
+    ) -> None:
+        _start_janitor()
+        context = cuda.Context(device)
+        self.before_freeing: list[Callable[[], object]] = []
+        address, first = 0, self.before_freeing
+
+        def give_back() -> None:
+            try:
+                try:
+                    cuda.relax_capture_mode()
+                    for step in first:
+                        step()
+                finally:
+                    if address:
+                        with context.current():
+                            free(address)
+            finally:
+                context.release()
+
+        weakref.finalize(self, _to_free.put, give_back).atexit = False
+        with context.current():
+            self.address = address = allocate()
+
+
+def pinned(device: int, nbytes: int) -> Allocation:
+    portable = 1  # pinned for every context, so that any communicator moves it fast
+    return Allocation(
+        device,
+        lambda: int(cuda.call("cuMemHostAlloc", nbytes, portable)),
+        lambda address: cuda.call("cuMemFreeHost", address),
+    )
+
+
+def on_device(device: int, nbytes: int) -> Allocation:
+    return Allocation(
+        device,
+        lambda: int(cuda.call("cuMemAlloc", nbytes)),
+        lambda address: cuda.call("cuMemFree", address),
+    )
+
+
+def from_nccl(device: int, nbytes: int) -> Allocation:
+    def allocate() -> int:
+        address = ctypes.c_void_p()
+        library.call("ncclMemAlloc", ctypes.byref(address), nbytes)
+        return address.value or 0
+
+    return Allocation(device, allocate, lambda address: library.call("ncclMemFree", address))
+
+
+def copy(device: int, source: Array, target: Array, streams: tuple[int, ...]) -> None:
+    """Copy once `streams` are idle, and block until that is done."""
+    # A strided host array goes through a contiguous one.
+    flat_source = np.ascontiguousarray(source.raw()) if source.strides else None
+    flat_target = np.empty(target.shape, target.raw().dtype) if target.strides else None
+    start = source.address if flat_source is None else _core.address_of(flat_source)
+    end = target.address if flat_target is None else _core.address_of(flat_target)
+    cuda.relax_capture_mode()
+    with contextlib.ExitStack() as stack:
+        context = cuda.Context(device)
+        stack.callback(context.release)
+        stack.enter_context(context.current())
+        for stream in streams:
+            cuda.call("cuStreamSynchronize", stream)
+        own = cuda.call("cuStreamCreate", cuda.NON_BLOCKING)
+        stack.callback(cuda.call, "cuStreamDestroy", own)
+        cuda.call("cuMemcpyAsync", end, start, source.nbytes, own)
+        cuda.call("cuStreamSynchronize", own)
+    if flat_target is not None:
+        np.copyto(target.raw(), flat_target)

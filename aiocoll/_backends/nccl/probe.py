@@ -1,0 +1,46 @@
+"""Finds out whether this rank can use NCCL, and on which GPU."""
+
+import os
+from dataclasses import dataclass
+
+from aiocoll._backends.nccl import cuda, library
+from aiocoll._errors import BackendUnavailableError, CudaError
+
+_FIRST_TO_SHARE_A_GPU = (2, 30, 3)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    identity: str | None  # equal for ranks that NCCL would refuse to run together
+
+
+def count_gpus() -> int:
+    try:
+        cuda.call("cuInit", 0)
+        return int(cuda.call("cuDeviceGetCount"))
+    except CudaError as error:
+        if error.code == cuda.NO_DEVICE:
+            return 0
+        raise
+
+
+def find_gpu(device: int | None, local_rank: int) -> Gpu:
+    """Raise `BackendUnavailableError`, or the error of a call that failed. It may take seconds."""
+    if not (count := count_gpus()):
+        raise BackendUnavailableError("the NVIDIA driver sees no GPU")
+    if device is not None and device >= count:
+        raise BackendUnavailableError(f"device is {device}, but the GPUs here are 0 to {count - 1}")
+    if os.environ.get("NCCL_COMM_BLOCKING", "0").strip() not in ("", "0"):
+        raise BackendUnavailableError(
+            "NCCL_COMM_BLOCKING is set, and a blocking communicator cannot be watched; unset it"
+        )
+    library.load()
+    index = local_rank % count if device is None else device
+    if (
+        os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+        and library.version() >= _FIRST_TO_SHARE_A_GPU
+    ):
+        return Gpu(index, None)
+    uuid = cuda.call("cuDeviceGetUuid", cuda.call("cuDeviceGet", index))
+    return Gpu(index, f"{bytes(uuid.bytes).hex()}/{os.environ.get('NCCL_HOSTID', '')}")

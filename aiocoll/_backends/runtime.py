@@ -1,0 +1,321 @@
+"""One rank's engine and backend, and the thread that sees them from opening to closing."""
+
+import atexit
+import contextlib
+import logging
+import mmap
+import os
+import select
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from aiocoll._backends import failures
+from aiocoll._backends.protocol import Backend
+from aiocoll._backends.records import KIND_NAMES, pack_reason, unpack_entry
+from aiocoll._backends.tally import Tally
+from aiocoll._control.seat import Seat
+from aiocoll._control.settings import Settings
+from aiocoll._errors import AiocollError, BackendError, OperationTimeoutError, summarize
+from aiocoll._native import _core
+from aiocoll._native.constants import EntryType, Stage
+from aiocoll._wakeup import Dispatcher, Flag, block_on
+
+logger = logging.getLogger("aiocoll")
+
+# Arrays of finished work that nobody awaited are let go at least this often.
+_LONGEST_SLEEP = 1.0
+_PATIENCE_FOR_RELEASE = 0.25
+_PATIENCE_AT_EXIT = 10.0
+_live: set["Runtime"] = set()
+
+
+class Runtime:
+    def __init__(self, seat: Seat, backend: Backend, settings: Settings) -> None:
+        """Take over `seat`, and start opening the backend."""
+        self.seat, self.backend, self.settings = seat, backend, settings
+        self.rank, self.size = seat.rank, seat.size
+        self.on_gpu = backend.device is not None
+        self.direct = settings.ordering == "direct"
+        self.unmatched = self.direct and self.on_gpu
+        self.opened, self.quiet, self.closed = Flag(), Flag(), Flag()
+        self.closing = False
+        self.abort_reason: str | None = None
+        self.open_error: AiocollError | None = None
+        self.close_error: AiocollError | None = None
+        self.patience_for_release = settings.peer_timeout
+        self.before_closed: list[Callable[[], object]] = []
+        self.procedures: set[object] = set()  # work that has further steps to issue
+        self.failure_was_logged = False
+        self._pid = os.getpid()
+        self._failure: AiocollError | None = None
+        self._aborted = self._declared_closed = False
+        self._lock = threading.RLock()
+        self._chores = ThreadPoolExecutor(1, "aiocoll-chores")
+        self._dispatcher: Dispatcher | None = Dispatcher()
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._segment = mmap.mmap(seat.segment, 0)
+        self.engine = _core.Engine(
+            segment=self._segment,
+            log_rank=seat.log_rank,
+            doorbells=seat.doorbells,
+            lifelines=seat.lifelines,
+            service_fd=self._bell,
+            rank=self.rank,
+            size=self.size,
+            on_gpu=self.on_gpu,
+            direct=self.unmatched,
+            may_spin=seat.may_spin,
+            peer_timeout=settings.peer_timeout,
+            shortest_peer_timeout=seat.shortest_peer_timeout,
+        )
+        has_peers = len(seat.doorbells) > 1
+        self.tally = (
+            Tally(self.engine, self.rank, self.size) if self.unmatched and has_peers else None
+        )
+        backend.runtime = self
+        self._open_by = time.monotonic() + settings.connect_timeout
+        self._thread = threading.Thread(target=self._run, name="aiocoll-service", daemon=True)
+        _live.add(self)
+        self._thread.start()
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def ending(self) -> AiocollError | None:
+        """Return why the communicator has broken, if it has."""
+        if (fault := self.engine.fault()) is None:
+            return None
+        entry = unpack_entry(fault[0])
+        if self._failure and entry.type == EntryType.ABORT and entry.rank == self.seat.log_rank:
+            return self._failure
+        return failures.ending_of(entry, fault[1], self.seat.log_rank, self.size)
+
+    def fail(self, raised: Exception) -> None:
+        """End the communicator because of a failure on this rank."""
+        error = _as_failure(raised)
+        with self._lock:
+            if self._failure is None and not self._aborted:
+                self._failure = error
+            self.engine.announce(EntryType.ABORT, pack_reason(summarize(error)))
+
+    def abort(self, reason: str) -> None:
+        if self.forked:
+            return
+        with self._lock:
+            if not self.closing:
+                self.abort_reason = reason
+            self._aborted = self.closing = True
+            self.engine.announce(EntryType.ABORT, pack_reason(reason))
+        self.ring()
+
+    def close(self) -> None:
+        """Start closing. `closed` is set at the end."""
+        if self.forked:
+            return
+        self.closing = True
+        if not self.procedures:
+            self._leave()
+        self.ring()
+
+    def _leave(self) -> None:
+        self.engine.announce(EntryType.LEAVE, self.tally.farewell() if self.tally else b"")
+
+    def ring(self) -> None:
+        with self._lock:
+            if self._dispatcher:
+                os.eventfd_write(self._bell, 1)
+
+    def after(self, ticket: _core.Ticket, callback: Callable[[], object]) -> bool:
+        """Have the service thread call back when `ticket` is done. False if it is done already."""
+        with self._lock:
+            dispatcher = self._dispatcher
+            return bool(dispatcher and dispatcher.watch(ticket, Stage.DONE, callback))
+
+    def retire(self, procedure: object) -> None:
+        self.procedures.discard(procedure)
+        if self.closing:
+            self.ring()
+
+    def in_background(self, chore: Callable[[], object]) -> None:
+        """Run something that may block, off the loop and without holding up an abort."""
+        try:
+            self._chores.submit(chore)
+        except RuntimeError:  # the communicator has closed, or the interpreter is exiting
+            chore()
+
+    def check_opening(self) -> None:
+        """Raise if the backend should give up opening."""
+        if error := self.ending():
+            raise error
+        if time.monotonic() >= self._open_by:
+            raise OperationTimeoutError(
+                f"{self.backend.name} did not finish connecting within connect_timeout "
+                f"({self.settings.connect_timeout:g} s)"
+            )
+
+    # ---- The service thread ----
+
+    def _run(self) -> None:
+        try:
+            self.open_error = self._guarded(self.backend.open)
+            if self.open_error is None:
+                self.opened.set()
+                self._guarded(self._serve_until_the_end)
+            if self.engine.fault() is None:
+                self.close_error = self._guarded(self.backend.finalize)
+            if self.engine.fault() is not None and (error := self._guarded(self.backend.abort)):
+                logger.error("Rank %d could not abort cleanly: %s", self.rank, error)
+            self._serve_while(self.engine.unfinished)
+            self.quiet.set()
+            self.opened.set()
+            # Until its user closes it, a broken communicator still shows that this rank is alive.
+            self._serve_while(lambda: not self.closing or self.procedures)
+        finally:
+            self._shut_down()
+
+    def _guarded(self, step: Callable[[], None]) -> AiocollError | None:
+        try:
+            step()
+        except Exception as raised:
+            self.fail(raised)
+            return _as_failure(raised)
+        return None
+
+    def _serve_while(
+        self, condition: Callable[[], object], give_up_at: float | None = None
+    ) -> bool:
+        """Return True once `condition` no longer holds, or False if time ran out first."""
+        assert self._dispatcher is not None
+        poller = select.poll()
+        poller.register(self._bell, select.POLLIN)
+        poller.register(self._dispatcher.fileno(), select.POLLIN)
+        while True:
+            self._attend()
+            if not condition():
+                return True
+            # An entry that has found room in the log, or a failed transfer's end, rings no bell.
+            draining = (self.closing or self.engine.fault()) and self.engine.unfinished()
+            sleep = 0.01 if draining else _LONGEST_SLEEP
+            if give_up_at is not None:
+                if (left := give_up_at - time.monotonic()) <= 0:
+                    return False
+                sleep = min(sleep, left)
+            for fd, _ in poller.poll(1000 * sleep):
+                if fd == self._bell:
+                    os.eventfd_read(self._bell)
+
+    def _attend(self) -> None:
+        assert self._dispatcher is not None
+        if self._failure is None and (trouble := self.engine.trouble()):
+            self.fail(self._explain(*trouble))
+        if self.tally:
+            self.tally.hear_departures()
+            if self.engine.unfinished() and (desertion := self.tally.desertion()):
+                self.fail(desertion)
+        self.backend.serve()
+        for work in self.engine.reap():
+            work._note_failure()
+        self._dispatcher.dispatch()
+
+    def _explain(self, what: str, code: int) -> AiocollError:
+        if what == "memory":
+            return BackendError(f"rank {self.rank} has no memory for a result of {code} bytes")
+        if what == "stall":
+            return OperationTimeoutError(
+                f"work launched on rank {self.rank} made no progress for stall_timeout "
+                f"({self.settings.stall_timeout:g} s), which ended the communicator"
+            )
+        if what == "timeout":
+            return OperationTimeoutError(
+                f"{KIND_NAMES[code]} timed out on rank {self.rank}, "
+                "which with direct ordering ends the communicator"
+            )
+        return self.backend.explain(what, code)
+
+    def _serve_until_the_end(self) -> None:
+        """Return when the communicator has broken, or has closed with no work left."""
+
+        def healthy() -> bool:
+            return self.engine.fault() is None
+
+        def busy() -> bool:
+            return healthy() and self.engine.unfinished() > 0
+
+        self._serve_while(lambda: healthy() and not self.closing)
+        give_up_at = time.monotonic() + self.settings.peer_timeout
+        self._serve_while(lambda: healthy() and self.procedures, give_up_at)
+        self._leave()
+        if self._serve_while(busy, give_up_at):
+            return
+        self.engine.announce(EntryType.GIVE_UP, b"")
+        if not self._serve_while(busy, time.monotonic() + min(1, self.settings.peer_timeout)):
+            self.abort("it was closing, and its work did not finish within peer_timeout")
+
+    def _shut_down(self) -> None:
+        self.engine.close()
+        with self._lock:
+            dispatcher, self._dispatcher = self._dispatcher, None
+        while dispatcher and dispatcher.dispatch():
+            pass
+        for work in self.engine.reap():
+            work._note_failure()
+        os.close(self._bell)
+        self._segment.close()
+        del dispatcher
+        # NCCL's Destroy waits for the other ranks of this host, which may close much later.
+        impatience = threading.Timer(_PATIENCE_FOR_RELEASE, self._declare_closed)
+        with contextlib.suppress(RuntimeError):  # no thread starts while the interpreter exits
+            impatience.start()
+        self._chores.shutdown()
+        try:
+            self.backend.release()
+        except Exception as raised:
+            with self._lock:
+                if self._declared_closed or self.engine.fault():
+                    logger.error("Rank %d could not release everything: %s", self.rank, raised)
+                else:
+                    self.close_error = _as_failure(raised)
+        impatience.cancel()
+        self._declare_closed()
+        _live.discard(self)
+
+    def _declare_closed(self) -> None:
+        with self._lock:
+            if self._declared_closed:
+                return
+            self._declared_closed = True
+        self.seat.close()
+        while self.before_closed:
+            self.before_closed.pop(0)()
+        for flag in (self.opened, self.quiet, self.closed):
+            flag.set()
+
+
+def _as_failure(raised: Exception) -> AiocollError:
+    if isinstance(raised, AiocollError):
+        return raised
+    error = BackendError(summarize(raised))
+    error.__cause__ = raised
+    return error
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """Peers should hear that this rank closed, or what it raised, and not that it died."""
+    uncaught: Any = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    runtimes = [runtime for runtime in _live.copy() if not runtime.forked]
+    for runtime in runtimes:
+        if uncaught is not None and not runtime.closing:
+            runtime.abort(summarize(uncaught))
+        runtime.close()
+        runtime.patience_for_release = min(runtime.patience_for_release, 1)
+    for runtime in runtimes:
+        block_on(runtime.closed, runtime.settings.peer_timeout + _PATIENCE_AT_EXIT)
+    give_up_at = time.monotonic() + _PATIENCE_AT_EXIT
+    for runtime in runtimes:
+        runtime._thread.join(max(0, give_up_at - time.monotonic()))

@@ -1,0 +1,41 @@
+"""The Python side of the shared-memory backend. The engine moves all data."""
+
+import math
+import threading
+from typing import Any
+
+import numpy as np
+
+from aiocoll._arrays.array import Shape
+from aiocoll._arrays.dtypes import DType
+from aiocoll._backends.protocol import Backend
+from aiocoll._backends.shm.heap import Heap
+from aiocoll._errors import ClosedError
+
+
+class ShmBackend(Backend):
+    name = "shm"
+
+    def __init__(self) -> None:
+        self._heap: Heap | None = None
+        self._lock = threading.Lock()
+        self._released = False
+
+    def allocate(self, shape: Shape, dtype: DType, on_device: bool) -> Any:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if not nbytes:
+            return np.empty(shape, dtype.numpy)
+        # Every rank has mapped the heap by the time that its first `empty` is matched.
+        with self._lock:
+            if self._released:
+                raise ClosedError("empty: the communicator is closed")
+            if self._heap is None:
+                runtime = self.runtime
+                self._heap = Heap(runtime.seat.heap, runtime.rank, runtime.size)
+                runtime.engine.set_heap(self._heap.address, self._heap.nbytes)
+            heap = self._heap
+        return np.ndarray(shape, dtype.numpy, heap.allocate(nbytes))
+
+    def release(self) -> None:
+        with self._lock:
+            self._heap, self._released = None, True

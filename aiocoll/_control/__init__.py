@@ -1,0 +1,1 @@
+"""Rendezvous and membership: small messages, never payload."""

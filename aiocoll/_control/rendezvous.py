@@ -1,0 +1,198 @@
+"""How ranks that know only an address come to know each other."""
+
+import asyncio
+import contextlib
+import secrets
+from typing import Any, NoReturn
+
+from aiocoll._control import door
+from aiocoll._control.agent import Agent
+from aiocoll._control.messages import Busy, Bye, Contact, Hello, Plan, Refusal, Waiting
+from aiocoll._control.settings import Address, Settings
+from aiocoll._control.wire import Wire, WireError
+from aiocoll._errors import OperationTimeoutError, PeerLostError, name_ranks
+
+# After a bad launch, rank 0 stays this long to tell those who are still starting.
+_LINGER = 2.0
+
+
+def _who(contact: Contact) -> str:
+    return f"process {contact.pid} on {contact.hostname}"
+
+
+def _timed_out(settings: Settings, missing: list[int], detail: str = "") -> Refusal:
+    return Refusal(
+        "timeout",
+        f"connect timed out after {settings.connect_timeout:g} s: {name_ranks(missing)} of "
+        f"{settings.size} never came to {settings.address}{detail}",
+        missing,
+    )
+
+
+class Host:
+    """Rank 0's side."""
+
+    def __init__(self, agent: Agent, settings: Settings) -> None:
+        self._agent, self._settings = agent, settings
+        self._present: dict[int, tuple[Contact, Wire | None]] = {0: (agent.contact, None)}
+        self._verdict: asyncio.Future[Plan | Refusal] = asyncio.get_running_loop().create_future()
+        self._heard = 1
+        self._expected = settings.size
+        agent.handlers[Hello] = self._greet
+
+    async def gather(self) -> Plan:
+        self._review()
+        try:
+            await asyncio.wait([self._verdict], timeout=self._settings.connect_timeout)
+        except asyncio.CancelledError:
+            if not self._verdict.done():
+                self._tell_all(Busy("rank 0 came, but stopped waiting"))
+            raise
+        if not self._verdict.done():
+            self._refuse(_timed_out(self._settings, self._missing()))
+        verdict = self._verdict.result()
+        if isinstance(verdict, Plan):
+            return verdict
+        if verdict.kind != "timeout":
+            await self._linger()
+        raise verdict.error()
+
+    async def _linger(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER):
+                while self._heard < self._expected:
+                    await asyncio.sleep(0.01)
+
+    def _missing(self) -> list[int]:
+        return [rank for rank in range(self._settings.size) if rank not in self._present]
+
+    def _tell_all(self, message: Busy | Refusal | Waiting) -> None:
+        for _, wire in self._present.values():
+            if wire:
+                wire.tell(message)
+
+    def _refuse(self, refusal: Refusal) -> None:
+        self._tell_all(refusal)
+        self._verdict.set_result(refusal)
+
+    def _review(self) -> None:
+        if missing := self._missing():
+            self._tell_all(Waiting(missing))
+        else:
+            members = [self._present[rank][0] for rank in range(self._settings.size)]
+            self._verdict.set_result(Plan(secrets.token_hex(16), members))
+
+    def _objection(self, hello: Hello) -> Refusal | None:
+        size = self._settings.size
+        if hello.size != size or hello.rank >= size:
+            reason = (
+                f"the ranks disagree on the size: rank 0 was given {size}, and rank {hello.rank} "
+                f"({_who(hello.contact)}) was given {hello.size}"
+            )
+        elif hello.rank in self._present:
+            reason = (
+                f"two processes were given rank {hello.rank}: "
+                f"{_who(self._present[hello.rank][0])}, and {_who(hello.contact)}"
+            )
+        else:
+            return None
+        return Refusal("mismatch", f"cannot connect at {self._settings.address}: {reason}")
+
+    async def _greet(self, wire: Wire, hello: Hello) -> None:
+        self._heard += 1
+        if not self._verdict.done() and (objection := self._objection(hello)):
+            self._expected = max(self._expected, hello.size)
+            self._refuse(objection)
+        if self._verdict.done():
+            verdict = self._verdict.result()
+            await wire.send(await self._too_late(hello) if isinstance(verdict, Plan) else verdict)
+            return
+        self._present[hello.rank] = hello.contact, wire
+        self._review()
+        leaving = self._agent.spawn(_says_bye(wire))
+        try:
+            either: list[asyncio.Future[Any]] = [leaving, self._verdict]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            await asyncio.wait([leaving])
+        if self._verdict.done():
+            if isinstance(plan := self._verdict.result(), Plan):
+                await wire.send(plan)
+        elif leaving.result():
+            del self._present[hello.rank]
+            self._heard -= 1
+            self._review()
+        else:
+            reason = f"rank {hello.rank} ({_who(hello.contact)}) died while connecting"
+            self._refuse(Refusal("lost", reason, [hello.rank]))
+
+    async def _too_late(self, hello: Hello) -> Busy | Refusal:
+        """A member, or its replacement, may be early for the next job at this address."""
+        members = [contact for contact, _ in self._present.values()]
+        busy = Busy("an earlier communicator was still open there")
+        if any(contact.process == hello.contact.process for contact in members):
+            return busy
+        watches = [self._agent.spawn(self._agent.until_gone(contact)) for contact in members]
+        try:
+            gone, _ = await asyncio.wait(watches, timeout=0.2, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for watch in watches:
+                watch.cancel()
+        return busy if gone else self._objection(hello) or busy
+
+
+async def _says_bye(wire: Wire) -> bool:
+    try:
+        return isinstance(await wire.receive(), Bye)
+    except WireError:
+        return False
+
+
+class Guest:
+    """The side of every other rank. It may start before rank 0 does."""
+
+    def __init__(self, agent: Agent, settings: Settings) -> None:
+        self._agent, self._settings = agent, settings
+        self._missing, self._detail = [0], ""
+
+    async def gather(self) -> Plan:
+        limit = asyncio.timeout(self._settings.connect_timeout)
+        try:
+            async with limit:
+                pause = 0.002
+                while (plan := await self._try(self._settings.address)) is None:
+                    await asyncio.sleep(pause := min(1.5 * pause, 0.1))
+                return plan
+        except TimeoutError as error:
+            if isinstance(error, OperationTimeoutError):
+                raise
+            raise _timed_out(self._settings, self._missing, self._detail).error() from None
+
+    async def _try(self, address: Address) -> Plan | None:
+        try:
+            wire = await door.knock(self._agent, address)
+        except OSError as error:
+            self._detail = f" (the last attempt to reach it ended with: {error.strerror or error})"
+            return None
+        admitted = False
+        with wire:
+            try:
+                await wire.send(
+                    Hello(self._settings.rank, self._settings.size, self._agent.contact)
+                )
+                while isinstance(message := await wire.receive(), Waiting):
+                    admitted, self._missing, self._detail = True, message.missing, ""
+            except asyncio.CancelledError:
+                wire.tell(Bye())
+                raise
+            except WireError:
+                return self._lost(address) if admitted else None
+        if isinstance(message, Refusal):
+            raise message.error()
+        if isinstance(message, Busy):
+            self._missing, self._detail = [0], f" ({message.reason})"
+        return message if isinstance(message, Plan) else None
+
+    def _lost(self, address: Address) -> NoReturn:
+        raise PeerLostError(f"rank 0 died while the ranks were connecting at {address}", [0])

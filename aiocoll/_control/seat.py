@@ -1,0 +1,89 @@
+"""One rank's hold on a communicator's shared log."""
+
+import os
+from dataclasses import dataclass, field
+
+from aiocoll._control import descriptors
+from aiocoll._native import _core
+
+
+@dataclass(kw_only=True)
+class Seat:
+    rank: int
+    size: int
+    log_rank: int  # differs from `rank` only in a log that no peer shares
+    segment: int
+    heap: int
+    doorbells: list[int]
+    lifelines: list[int]  # read ends of pipes, which hang up when their rank dies
+    own_lifeline: int
+    may_spin: bool = False
+    shortest_peer_timeout: float = 30
+    parcel: bytes = b""  # from the leader's backend to everyone's
+    _closed: bool = field(default=False, init=False)
+
+    def descriptors(self) -> list[int]:
+        return [self.segment, self.heap, self.own_lifeline, *self.doorbells, *self.lifelines]
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            for fd in self.descriptors():
+                descriptors.close(fd)
+
+
+def seat_on(fds: list[int], rank: int) -> Seat:
+    """Take over descriptors in the order of `Seat.descriptors`."""
+    segment, heap, own_lifeline, *rest = fds
+    size = len(rest) // 2
+    return Seat(
+        rank=rank,
+        size=size,
+        log_rank=rank,
+        segment=segment,
+        heap=heap,
+        own_lifeline=descriptors.keep_private(own_lifeline),
+        doorbells=rest[:size],
+        lifelines=rest[size:],
+    )
+
+
+class Table:
+    """All that the ranks of one host share, until the leader has dealt it out.
+
+    It is anonymous, so that nothing is left behind and the size of /dev/shm does not matter.
+    """
+
+    def __init__(self, size: int, with_slots: bool) -> None:
+        self._all: list[int] = []
+        try:
+            self._files = [self._add(os.memfd_create(f"aiocoll-{n}")) for n in ("log", "heap")]
+            os.ftruncate(self._files[0], _core.segment_bytes(size, with_slots))
+            flags = os.EFD_CLOEXEC | os.EFD_NONBLOCK
+            self._doorbells = [self._add(os.eventfd(0, flags)) for _ in range(size)]
+            self._pipes = [[self._add(end) for end in os.pipe()] for _ in range(size)]
+        except BaseException:
+            self.close()
+            raise
+
+    def _add(self, fd: int) -> int:
+        self._all.append(descriptors.keep_private(fd))
+        return fd
+
+    def descriptors_for(self, rank: int) -> list[int]:
+        read_ends = [pipe[0] for pipe in self._pipes]
+        return [*self._files, self._pipes[rank][1], *self._doorbells, *read_ends]
+
+    def seat(self, rank: int) -> Seat:
+        copies: list[int] = []
+        try:
+            copies.extend(os.dup(fd) for fd in self.descriptors_for(rank))
+        except OSError:
+            for fd in copies:
+                os.close(fd)
+            raise
+        return seat_on(copies, rank)
+
+    def close(self) -> None:
+        while self._all:
+            descriptors.close(self._all.pop())

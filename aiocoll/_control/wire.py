@@ -1,0 +1,180 @@
+"""A control connection: both ends prove the token, then exchange framed messages."""
+
+import array
+import asyncio
+import hmac
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Callable
+from typing import Any, Self
+
+import msgspec
+
+from aiocoll._control import descriptors, messages
+from aiocoll._errors import MismatchError
+
+PROTOCOL_VERSION = 1
+MAX_MESSAGE_BYTES = 4 * 2**20
+HANDSHAKE_TIMEOUT = 10
+
+_MAGIC = b"aiocoll\0"
+_GREETING = struct.Struct("!8sI16s")
+_PROOF_BYTES = 32
+_DESCRIPTORS_AT_ONCE = 250
+
+
+class WireError(ConnectionError):
+    """The other end hung up, or does not speak the protocol."""
+
+
+def settle(future: asyncio.Future[Any], value: object = None) -> None:
+    if not future.done():
+        future.set_result(value)
+
+
+def frame(message: messages.Message) -> bytes:
+    body = messages.encode(message)
+    return len(body).to_bytes(4) + body
+
+
+class Wire:
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = descriptors.private_socket(sock)
+        self._loop = asyncio.get_running_loop()
+        self._sending = asyncio.Lock()
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.socket.close()
+
+    async def _until(self, add: Callable[..., None], remove: Callable[[int], bool]) -> None:
+        ready, fd = self._loop.create_future(), self.socket.fileno()
+        add(fd, settle, ready)
+        try:
+            await ready
+        finally:
+            remove(fd)
+
+    async def _retrying(self, call: Callable[..., Any], *args: Any, reading: bool) -> Any:
+        loop = self._loop
+        while True:
+            try:
+                return call(*args)
+            except BlockingIOError:
+                if reading:
+                    await self._until(loop.add_reader, loop.remove_reader)
+                else:
+                    await self._until(loop.add_writer, loop.remove_writer)
+            except OSError as error:
+                raise WireError(error.strerror or "the connection failed") from error
+
+    async def _read(self, count: int) -> bytes:
+        # Never past what is asked for: the next byte may carry descriptors.
+        data = bytearray()
+        while len(data) < count:
+            part = await self._retrying(self.socket.recv, count - len(data), reading=True)
+            if not part:
+                raise WireError("the other end hung up")
+            data += part
+        return bytes(data)
+
+    async def _write(self, data: bytes) -> None:
+        async with self._sending:
+            while data:
+                sent = await self._retrying(
+                    self.socket.send, data, socket.MSG_NOSIGNAL, reading=False
+                )
+                data = data[sent:]
+
+    async def send(self, message: messages.Message) -> None:
+        await self._write(frame(message))
+
+    def tell(self, message: messages.Message) -> None:
+        """Send something short without waiting, to a peer that may have gone."""
+        try:
+            data = frame(message)
+            if self._sending.locked() or self.socket.send(data, socket.MSG_NOSIGNAL) < len(data):
+                self.socket.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            pass
+
+    async def receive(self) -> messages.Message:
+        length = int.from_bytes(await self._read(4))
+        if length > MAX_MESSAGE_BYTES:
+            raise WireError(f"a message of {length} bytes is past the limit of {MAX_MESSAGE_BYTES}")
+        try:
+            message: messages.Message = messages.decode(await self._read(length))
+        except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+            raise WireError(f"a message was damaged: {error}") from error
+        return message
+
+    async def send_descriptors(self, fds: list[int]) -> None:
+        for start in range(0, len(fds), _DESCRIPTORS_AT_ONCE):
+            batch = array.array("i", fds[start : start + _DESCRIPTORS_AT_ONCE])
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, batch)]
+            await self._retrying(
+                self.socket.sendmsg, [b"."], rights, socket.MSG_NOSIGNAL, reading=False
+            )
+
+    async def receive_descriptors(self, count: int) -> list[int]:
+        fds = array.array("i")
+        room = socket.CMSG_SPACE(_DESCRIPTORS_AT_ONCE * fds.itemsize)
+        try:
+            while len(fds) < count:
+                data, rights, flags, _ = await self._retrying(
+                    self.socket.recvmsg, 1, room, socket.MSG_CMSG_CLOEXEC, reading=True
+                )
+                for _, _, packed in rights:
+                    fds.frombytes(packed)
+                if flags & socket.MSG_CTRUNC:
+                    raise OSError("this process may open no more files; raise `ulimit -n`")
+                if not data:
+                    raise WireError("the other end hung up")
+        except BaseException:
+            for fd in fds:
+                os.close(fd)
+            raise
+        return list(fds)
+
+    async def shake_hands(self, token: str | None, *, accepting: bool) -> None:
+        """Raise `MismatchError` if the other end is aiocoll with another version or token."""
+        try:
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+                await self._shake_hands((token or "").encode(errors="surrogateescape"), accepting)
+        except TimeoutError:
+            raise WireError("the other end did not answer") from None
+
+    async def _shake_hands(self, key: bytes, accepting: bool) -> None:
+        ours = _GREETING.pack(_MAGIC, PROTOCOL_VERSION, secrets.token_bytes(16))
+        await self._write(ours)
+        theirs = await self._read(_GREETING.size)
+        magic, version, _ = _GREETING.unpack(theirs)
+        if magic != _MAGIC:
+            raise WireError("the other end is not aiocoll")
+        if version != PROTOCOL_VERSION:
+            raise MismatchError(
+                f"the other end speaks version {version} of aiocoll's protocol, and this process "
+                f"version {PROTOCOL_VERSION}. Install the same release for all ranks"
+            )
+        greetings = ours + theirs if accepting else theirs + ours
+        caller, answerer = (hmac.digest(key, role + greetings, "sha256") for role in (b"c", b"a"))
+        if accepting:
+            # A stranger gets nothing that it could test guesses against.
+            proven = hmac.compare_digest(await self._read(_PROOF_BYTES), caller)
+            await self._write(answerer if proven else bytes(_PROOF_BYTES))
+        else:
+            await self._write(caller)
+            proven = hmac.compare_digest(await self._read(_PROOF_BYTES), answerer)
+        if not proven:
+            raise MismatchError(
+                "the token was refused. All ranks need the same `token` or AIOCOLL_TOKEN"
+            )

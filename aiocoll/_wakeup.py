@@ -1,0 +1,188 @@
+"""From a native completion to a task or a thread. All loop-specific code is here."""
+
+import asyncio
+import contextlib
+import contextvars
+import itertools
+import select
+import sys
+import time
+import types
+import weakref
+from collections.abc import Callable, Generator
+from typing import Any
+
+from aiocoll._native._core import Notifier, Ticket, new_turn
+from aiocoll._native.constants import Poll, Stage
+
+Steps = Generator[Any, Any, None]
+
+
+class Flag(Ticket):
+    """Is set once, from any thread. Tasks and threads wait for it as they do for an operation."""
+
+    __slots__ = ()
+
+    def set(self) -> None:
+        self._finish()
+
+    def is_set(self) -> bool:
+        return self._stage() == Stage.DONE
+
+
+ALREADY_SET = Flag()
+ALREADY_SET.set()
+
+
+class Dispatcher:
+    """Runs callbacks for tickets that have come due, on the thread that reads its descriptor."""
+
+    def __init__(self) -> None:
+        self._notifier = Notifier()
+        self._callbacks: dict[int, Callable[[], object]] = {}
+        self._tokens = itertools.count(1)
+
+    def fileno(self) -> int:
+        return self._notifier.fileno()
+
+    def watch(self, ticket: Ticket, stage: int, callback: Callable[[], object]) -> int | None:
+        """Return a token for `unwatch`, or None, with no callback, if `stage` has been reached."""
+        token = next(self._tokens)
+        self._callbacks[token] = callback
+        if ticket._watch(self._notifier, token, stage):
+            return token
+        del self._callbacks[token]
+        return None
+
+    def unwatch(self, ticket: Ticket, token: int) -> None:
+        if self._callbacks.pop(token, None):
+            ticket._unwatch(self._notifier, token)
+
+    def dispatch(self) -> bool:
+        """Return whether anything was due."""
+        new_turn()
+        tokens = self._notifier.due()
+        for token in tokens:
+            if callback := self._callbacks.pop(token, None):
+                callback()
+        return bool(tokens)
+
+
+def _running_trio() -> Any:
+    """Return the trio module if the caller is one of its tasks."""
+    trio = sys.modules.get("trio")
+    with contextlib.suppress(AttributeError, RuntimeError):
+        trio.lowlevel.current_task()  # type: ignore[union-attr]
+        return trio
+    return None
+
+
+def current_task() -> object:
+    if trio := _running_trio():
+        return trio.lowlevel.current_task()
+    return asyncio.current_task() if asyncio._get_running_loop() else None
+
+
+_dispatchers: weakref.WeakKeyDictionary[Any, Dispatcher] = weakref.WeakKeyDictionary()
+
+
+def _sleep_on_asyncio(ticket: Ticket, stage: int) -> Steps:
+    loop = asyncio.get_running_loop()
+    dispatcher = _dispatchers.get(loop)
+    if dispatcher is None:
+        dispatcher = _dispatchers[loop] = Dispatcher()
+        # An empty context, or the reader would keep the first waiter's variables for ever.
+        contextvars.Context().run(loop.add_reader, dispatcher.fileno(), dispatcher.dispatch)
+    woken = loop.create_future()
+
+    def wake() -> None:
+        if not woken.done():
+            woken.set_result(None)
+
+    if (token := dispatcher.watch(ticket, stage, wake)) is not None:
+        try:
+            yield from woken
+        finally:
+            dispatcher.unwatch(ticket, token)
+
+
+async def _dispatch_on_trio(trio: Any, run: object, dispatcher: Dispatcher) -> None:
+    try:
+        while True:
+            await trio.lowlevel.wait_readable(dispatcher.fileno())
+            dispatcher.dispatch()
+    finally:
+        del _dispatchers[run]
+
+
+async def _sleep_on_trio(trio: Any, ticket: Ticket, stage: int) -> None:
+    run = trio.lowlevel.current_root_task()
+    dispatcher = _dispatchers.get(run)
+    if dispatcher is None:
+        dispatcher = _dispatchers[run] = Dispatcher()
+        trio.lowlevel.spawn_system_task(_dispatch_on_trio, trio, run, dispatcher)
+    woken = trio.Event()
+    if (token := dispatcher.watch(ticket, stage, woken.set)) is not None:
+        try:
+            await woken.wait()
+        finally:
+            dispatcher.unwatch(ticket, token)
+
+
+def _give_loop_a_turn() -> Steps:
+    if trio := _running_trio():
+        yield from trio.lowlevel.checkpoint().__await__()
+    else:
+        yield
+
+
+def wait_for(ticket: Ticket, poll: int, stage: int = Stage.DONE) -> Steps:
+    """Suspend the task until `ticket` reaches `stage`. `poll` is what its `_poll` has just said."""
+    if poll == Poll.START_TURN:
+        try:
+            yield from _give_loop_a_turn()
+        finally:
+            new_turn()
+        ticket._advance(True)
+    if ticket._stage() < stage:
+        if trio := _running_trio():
+            yield from _sleep_on_trio(trio, ticket, stage).__await__()
+        else:
+            yield from _sleep_on_asyncio(ticket, stage)
+    elif poll == Poll.TURN_OVER:
+        yield from _give_loop_a_turn()
+
+
+@types.coroutine
+def wait_while_unwinding(flag: Flag, patience: float) -> Steps:
+    """Wait for at most `patience`, even inside a cancel scope that has been cancelled."""
+    if _running_trio() or "anyio" in sys.modules:
+        library = _running_trio() or sys.modules["anyio"]
+        with library.CancelScope(deadline=library.current_time() + patience, shield=True):
+            yield from wait_for(flag, Poll.PENDING)
+    else:
+        yield from _wait_with_timeout(flag, patience).__await__()
+
+
+async def _wait_with_timeout(flag: Flag, patience: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(patience):
+            await types.coroutine(wait_for)(flag, Poll.PENDING)
+
+
+def block_on(ticket: Ticket, patience: float | None = None, stage: int = Stage.DONE) -> bool:
+    """Block this thread until `ticket` reaches `stage`, and return whether it has."""
+    if ticket._advance(True):
+        return True
+    notifier, poller = Notifier(), select.poll()
+    poller.register(notifier.fileno(), select.POLLIN)
+    give_up_at = None if patience is None else time.monotonic() + patience
+    try:
+        pending = ticket._watch(notifier, 0, stage)
+        # In slices, since a signal may go to another thread and leave this one asleep.
+        while pending and not poller.poll(min(200, 1000 * (patience or 1))):
+            if give_up_at is not None and time.monotonic() >= give_up_at:
+                return False
+    finally:
+        ticket._unwatch(notifier, 0)
+    return True

@@ -1,0 +1,6 @@
+"""`python -m aiocoll`."""
+
+from aiocoll.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""A barrier whose arriving and waiting are separate."""
+
+import contextlib
+import inspect
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable
+from typing import Any
+
+from aiocoll import AiocollError, ClosedError, Communicator, Work
+from aiocoll.pipeline._checks import at_least, need_communicator
+from aiocoll.pipeline._piece import Condition, Piece, close_because, helper_tasks, open_channel
+
+
+class SplitBarrier(Piece):
+    """A reusable barrier for the tasks of one event loop on each rank.
+
+    Every rank enters it with `async with`. Phases count from 0, and each takes the next `arrivals`
+    arrivals on this rank; that number may differ between ranks. Leaving the block waits for the
+    work that arrivals are tied to, but not for the other ranks.
+    """
+
+    def __init__(self, comm: Communicator, arrivals: int = 1, *, name: str = "") -> None:
+        need_communicator("SplitBarrier", comm)
+        self._comm, self._name = comm, name
+        self._arrivals = at_least(1, "SplitBarrier: arrivals", arrivals)
+        self._arrived = 0
+        self._ties: Counter[int] = Counter()  # unfinished work, by phase
+        self._issued = 0  # phases that this rank has completed
+        self._passed = 0  # phases that all are known to have
+        self._works: dict[int, Work[None]] = {}  # for those between
+        self._failure: Exception | None = None
+        self._failure_was_raised = False
+        self._changed = Condition()
+
+    async def _open(self, stack: contextlib.AsyncExitStack) -> None:
+        await stack.enter_async_context(self._running())
+
+    @contextlib.asynccontextmanager
+    async def _running(self) -> AsyncIterator[None]:
+        with open_channel(self._comm, "split barrier", self._name) as self._channel:
+            try:
+                async with helper_tasks() as self._tasks:
+                    yield
+                    await self._changed.until(lambda: self._failure or not self._ties)
+                    if not self._failure_was_raised:
+                        self._raise_if_failed()
+            finally:
+                self._failure = self._failure or ClosedError("SplitBarrier: its block has ended")
+                self._changed.notify()
+
+    def arrive(self, *, after: Awaitable[Any] | None = None) -> int:
+        """Arrive without waiting, and return the number of the phase that this counts for.
+
+        With `after`, a `Work` or a group, the arrival takes effect once that has succeeded. If it
+        fails, so do this phase and the later ones, on all ranks.
+        """
+        self._need_open()
+        if after is not None and not inspect.isawaitable(after):
+            raise TypeError(f"arrive: after must be a Work or a group, not {after!r}")
+        self._raise_if_failed()
+        phase = self._arrived // self._arrivals
+        self._arrived += 1
+        if after is not None:
+            self._ties[phase] += 1
+            self._tasks.start_soon(self._follow, after, phase)
+        self._advance()
+        return phase
+
+    async def wait(self, phase: int) -> int:
+        """Wait until `phase` has had all its arrivals on all ranks, and return its elected rank.
+
+        The ranks are elected in turn. Any number of tasks may wait, whether or not they arrived,
+        and cancelling ends only this wait.
+        """
+        self._need_open()
+        phase = at_least(0, "wait: phase", phase)
+        await self._changed.until(lambda: phase < self._issued or self._failure)
+        if phase >= self._issued:
+            self._raise_if_failed()
+        if (work := self._works.get(phase)) is not None:
+            try:
+                await work
+            except AiocollError as error:
+                self._fail(error)
+                self._raise_if_failed()
+        return phase % self._comm.size
+
+    async def _follow(self, work: Awaitable[Any], phase: int) -> None:
+        try:
+            await work
+        except Exception as error:
+            self._fail(error)
+        else:
+            self._ties -= Counter([phase])
+            self._advance()
+
+    def _advance(self) -> None:
+        try:
+            while self._issued < self._arrived // self._arrivals and not self._ties[self._issued]:
+                self._works[self._issued] = self._channel.barrier()
+                self._issued += 1
+            self._forget_passed()
+        except AiocollError as error:
+            self._fail(error)
+        self._changed.notify()
+
+    def _forget_passed(self) -> None:
+        while self._passed < self._issued and self._works[self._passed].done():
+            self._works[self._passed].result()
+            del self._works[self._passed]
+            self._passed += 1
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = self._failure or error
+        close_because(self._channel, error)
+        self._changed.notify()
+
+    def _raise_if_failed(self) -> None:
+        if self._failure:
+            self._failure_was_raised = True
+            raise self._failure

@@ -1,0 +1,106 @@
+"""Looks at users' arrays through their public protocols."""
+
+import functools
+import importlib
+import math
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+HostArray = np.ndarray[Any, Any]
+Shape = tuple[int, ...]
+
+_DLPACK_HOSTS = (1, 3)  # ordinary and pinned memory
+
+
+class Spec(NamedTuple):
+    dtype: Any  # NumPy's on the host, and the library's own on a device
+    shape: Shape
+    on_host: bool
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * int(self.dtype.itemsize)
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)} {self.shape}{'' if self.on_host else ' on a device'}"
+
+
+@functools.lru_cache(maxsize=256)
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def host_view(x: Any) -> HostArray | None:
+    """Return a NumPy array on the memory of `x`, or None if that takes more than a view."""
+    if type(x) is np.ndarray:
+        return x
+    if isinstance(x, np.ndarray):
+        return None if hasattr(x, "mask") else np.asarray(x)
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
+        return _view_of_tensor(torch, x)
+    if isinstance(x, np.generic):
+        return np.broadcast_to(x, ())  # read-only, as the scalar is
+    if hasattr(x, "__dlpack_device__"):
+        if x.__dlpack_device__()[0] not in _DLPACK_HOSTS:
+            return None
+        return np.asarray(x) if hasattr(x, "__array__") else np.from_dlpack(x)
+    if hasattr(x, "__array_interface__"):
+        return np.asarray(x)
+    try:
+        return np.asarray(memoryview(x))
+    except TypeError:
+        return None
+
+
+def _view_of_tensor(torch: Any, x: Any) -> HostArray | None:
+    if not x.is_cpu:
+        return None
+    name, x = dtype_name(x.dtype), x.detach()
+    try:
+        if name.startswith(("bfloat16", "float8_")):
+            bits = x.view(torch.int16 if x.dtype.itemsize == 2 else torch.uint8)
+            view = bits.numpy().view(getattr(importlib.import_module("ml_dtypes"), name))
+        else:
+            view = x.numpy()
+    except (TypeError, RuntimeError, AttributeError):
+        return None  # sparse or the like: the operation will take it or say why not
+    return np.asarray(view)
+
+
+def spec_of(argument: str, x: Any, view: HostArray | None) -> Spec:
+    if view is not None:
+        return Spec(view.dtype, view.shape, True)
+    if hasattr(x, "shape") and hasattr(getattr(x, "dtype", None), "itemsize"):
+        return Spec(x.dtype, tuple(x.shape), False)
+    if interface := getattr(x, "__cuda_array_interface__", None):
+        return Spec(np.dtype(interface["typestr"]), tuple(interface["shape"]), False)
+    what = "None" if x is None else f"a {type(x).__name__}"
+    raise TypeError(f"{argument} is {what}, not an array with a shape and a dtype")
+
+
+def need_writable(argument: str, view: HostArray) -> None:
+    if not view.flags.writeable:
+        raise ValueError(f"{argument} is read-only, but the result is written to it")
+    if view.size and any(n > 1 and not s for n, s in zip(view.shape, view.strides, strict=True)):
+        raise ValueError(f"{argument} has elements that share memory, so it cannot be written to")
+
+
+class Rows:
+    """An array that can be cut along axis 0."""
+
+    def __init__(self, argument: str, x: Any) -> None:
+        self.view = host_view(x)
+        self.spec = spec = spec_of(argument, x, self.view)
+        cuts_itself = hasattr(x, "dtype") and hasattr(x, "__getitem__")
+        self.array: Any = x if cuts_itself else self.view
+        if self.array is None:
+            raise TypeError(f"{argument} is a {type(x).__name__}, which cannot be sliced into rows")
+        if not spec.shape:
+            raise ValueError(f"{argument} has no axes, and so no rows to cut it along")
+        self.count = spec.shape[0]
+        self.row = spec._replace(shape=spec.shape[1:])
+
+    def per_chunk(self, chunk_bytes: int) -> int:
+        return max(1, chunk_bytes // max(1, self.row.nbytes))

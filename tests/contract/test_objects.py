@@ -1,0 +1,185 @@
+"""Operations on objects: what they carry, and where they stand in the order."""
+
+import collections
+import dataclasses
+import enum
+import sys
+import typing
+
+import msgspec
+import numpy as np
+
+import aiocoll
+from tests.contract.checks import (
+    assert_equal,
+    assert_filled,
+    assert_same,
+    assert_works,
+    during,
+    own,
+    raises,
+)
+from tests.harness import ALL_LOOPS, on_ranks
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Batch:
+    name: str
+    tokens: object
+    children: tuple = ()
+
+
+class Point(typing.NamedTuple):
+    x: float
+    y: object
+
+
+class Options(msgspec.Struct):
+    limit: int = 0
+
+
+class Colour(enum.IntEnum):
+    RED = 1
+
+
+class Opaque:
+    def __reduce__(self):
+        raise AssertionError("pickle was used")
+
+
+def assert_alike(actual, expected):
+    """Require equal values of the same types, all the way down."""
+    assert type(actual) is type(expected), f"got {actual!r}, expected {expected!r}"
+    if isinstance(expected, np.ndarray):
+        assert_same(actual, expected)
+    elif isinstance(expected, dict):
+        assert_alike(list(actual.items()), list(expected.items()))
+    elif isinstance(expected, list | tuple):
+        assert_equal(len(actual), len(expected))
+        for pair in zip(actual, expected, strict=True):
+            assert_alike(*pair)
+    elif dataclasses.is_dataclass(expected):
+        for field in dataclasses.fields(expected):
+            assert_alike(getattr(actual, field.name), getattr(expected, field.name))
+    elif isinstance(expected, set | frozenset):
+        assert_equal(actual, expected)
+    else:
+        assert_equal(repr(actual), repr(expected))
+
+
+def objects_of(rank):
+    matrix = np.arange(6 * (rank + 1), dtype=np.int16).reshape(-1, 3)
+    return [
+        None,
+        [True, 1, 1.0, -0.0, float("nan"), float("-inf"), 1j, "é\0" * rank, b"\xff", bytearray(2)],
+        [-(2**63) - 1, -(2**63), 2**64 - 1, 2**64, -(10**50), 0],
+        {(1, ("a",)): {2: {None: ()}}, frozenset([rank]): {3, "b"}, b"": [[], {}, set()]},
+        # These look like a tagged encoding, and must come back as they are.
+        ["array", 0],
+        [["dict", [1], [2]], ("tuple", [1]), {"array": 0}],
+        matrix,
+        [matrix.T, matrix[:0], np.array(1.5), np.float16(2), np.bool_(True), np.array(["ab"])],
+        collections.OrderedDict(b=np.full(70_000, rank), a=Point(0.5, matrix)),
+        Batch("outer", matrix, (Batch("inner", [Options(rank), Colour.RED]),)),
+        [np.full(index, rank) for index in range(40)],
+        "x" * 300_000,
+    ]
+
+
+@on_ranks(1, 3)
+async def test_each_operation_carries_each_kind_of_object(comm):
+    everyones = list(zip(*map(objects_of, range(comm.size)), strict=True))
+    for index, objects in enumerate(everyones):
+        root, ours = index % comm.size, objects[comm.rank]
+        with during(index):
+            assert_alike(await comm.broadcast_object(ours, root=root), objects[root])
+            assert_alike(await comm.all_gather_object(ours), list(objects))
+            gathered = await comm.gather_object(ours, root=root)
+            assert_alike(gathered, list(objects) if comm.rank == root else None)
+            send = comm.send_object(ours, (comm.rank + 1) % comm.size)
+            received = await comm.recv_object((comm.rank - 1) % comm.size)
+            assert_alike(received, objects[comm.rank - 1])
+            assert await send is None
+
+
+@on_ranks(2, loops=ALL_LOOPS)
+async def test_objects_take_one_place_each_and_need_no_waiting_between(comm):
+    peer, checks = 1 - comm.rank, []
+    with comm.channel("a") as channel:
+        for n in range(6):
+            holding = [np.full(3000, n)] * (n % 3)
+            checks.append((channel.broadcast_object(holding, root=n % 2), holding))
+            checks.append((channel.all_reduce(own(comm) * n), np.array([3 * n])))
+            checks.append((channel.all_gather_object(holding), [holding] * 2))
+            checks.append((channel.send_object(holding, peer), None))
+            checks.append((channel.send(np.array([n]), peer), None))
+        for n in range(6):
+            checks.append((channel.recv_object(peer), [np.full(3000, n)] * (n % 3)))
+            checks.append((channel.recv(peer), np.array([n])))
+        for work, expected in checks[:: 1 - 2 * comm.rank]:
+            assert_alike(await work, expected)
+
+
+@on_ranks(2)
+async def test_an_objects_arrays_are_read_at_its_place_in_the_order(comm):
+    """Promise 2: it sees the collectives before it, and not those after it."""
+    for length in (1, 300_000):
+        x = own(comm, length)
+        comm.all_reduce(x)
+        works = [comm.broadcast_object({"x": x}), comm.all_gather_object({"x": x})]
+        last = comm.all_reduce(x)
+        broadcast, gathered = [await work for work in works]
+        assert_filled(await last, 6)
+        assert_filled(gathered[1 - comm.rank]["x"], 3)
+        if comm.rank:
+            assert_filled(broadcast["x"], 3)
+
+
+@on_ranks(2)
+async def test_plain_data_is_taken_at_the_call(comm):
+    value = {"items": [1]}
+    work = comm.recv_object(0) if comm.rank else comm.send_object(value, 1)
+    value["items"].append(2)
+    assert_equal(await work, {"items": [1]} if comm.rank else None)
+
+
+@on_ranks(2)
+async def test_what_cannot_be_sent_is_refused_by_name_in_the_call(comm):
+    @dataclasses.dataclass
+    class Local:
+        value: int
+
+    refused = [(Opaque(), "Opaque"), (print, "builtin_function_or_method"), (Local(1), "Local")]
+    refused += [(np.array([None]), "dtype"), (Batch, "type"), ("\ud800", "str")]
+    for value, word in refused if comm.rank == 0 else []:
+        with during(word), raises((TypeError, ValueError), "all_gather_object", word):
+            comm.all_gather_object({"inside": [value]})
+    await assert_works(comm)
+
+
+@on_ranks(2)
+async def test_an_object_and_an_array_do_not_match(comm):
+    for array_first in (False, True):
+        with raises(aiocoll.MismatchError, "rank 0", "rank 1"):
+            if comm.rank == 0:
+                x = np.zeros(3, np.uint8)
+                await (comm.send(x, 1) if array_first else comm.send_object([x], 1))
+            else:
+                await (comm.recv_object(0) if array_first else comm.recv(0))
+    await assert_works(comm)
+
+
+@on_ranks(2)
+async def test_a_class_that_the_receiver_lacks_fails_there_alone(comm):
+    module = sys.modules[__name__]
+    if comm.rank == 0:
+        module.Novel = dataclasses.make_dataclass("Novel", ["x"])
+        module.Novel.__module__ = __name__
+        try:
+            await comm.broadcast_object(module.Novel(own(comm)))
+        finally:
+            del module.Novel
+    else:
+        with raises(aiocoll.MismatchError, "Novel"):
+            await comm.broadcast_object(None)
+    await assert_works(comm)

@@ -1,0 +1,145 @@
+"""What importing the package does, its public names, and which way its imports point."""
+
+import ast
+import importlib.metadata
+import importlib.util
+import inspect
+import os
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import aiocoll
+from tests import standins
+
+PACKAGE = Path(aiocoll.__file__).parent
+PUBLIC_NAMES = {
+    *("connect", "connect_all", "spawn", "abort_all", "aclose_all", "close_all"),
+    *("Communicator", "Channel", "Group", "Work", "DeviceArray", "PreMulSum", "ReduceOp"),
+    *("AiocollError", "PeerLostError", "OperationTimeoutError", "MismatchError", "ClosedError"),
+    *("LimitError", "BackendUnavailableError", "BackendError", "NcclError", "CudaError"),
+}
+# From the top down. "" is `aiocoll` itself, which gathers the public names.
+LAYERS = ["__main__", "cli", "pipeline", "serving", "nccl", "", "_api", "_backends", "_control"]
+LAYERS += ["_arrays", "_wakeup", "_errors", "_native"]
+BACKENDS = {"nccl", "shm", "gloo"}
+
+
+def loaded_by(statement):
+    """Return the modules and the mapped files, in a process that could load CUDA and NCCL."""
+    script = f"{statement}; import sys; print(*sys.modules); print(open('/proc/self/maps').read())"
+    variables = standins.environment()
+    variables.pop("LD_PRELOAD", None)
+    run = subprocess.run(
+        [sys.executable, "-W", "error", "-c", script],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    modules, _, maps = run.stdout.partition("\n")
+    return {name.partition(".")[0] for name in modules.split()}, maps
+
+
+def test_importing_loads_neither_cuda_nor_an_array_library():
+    modules, maps = loaded_by("import aiocoll, aiocoll.nccl, aiocoll.serving")
+    assert "aiocoll" in modules and "_core.abi3" in maps
+    assert not modules & {"cuda", "torch", "cupy", "jax", "ml_dtypes", "trio", "typer", "rich"}
+    assert "libcuda" not in maps and "libnccl" not in maps
+
+
+def test_the_public_names():
+    assert sorted(aiocoll.__all__) == sorted(PUBLIC_NAMES)
+    visible = {name for name, value in vars(aiocoll).items() if not inspect.ismodule(value)}
+    assert {name for name in visible if not name.startswith("_")} == PUBLIC_NAMES
+    for name in PUBLIC_NAMES:
+        assert getattr(aiocoll, name).__module__ == "aiocoll" and getattr(aiocoll, name).__doc__
+
+
+def test_the_package_is_typed_and_knows_its_version():
+    assert (PACKAGE / "py.typed").exists()
+    assert aiocoll.__version__ == importlib.metadata.version("aiocoll")
+
+
+def test_the_family_of_errors():
+    for name in PUBLIC_NAMES:
+        assert not name.endswith("Error") or issubclass(
+            getattr(aiocoll, name), aiocoll.AiocollError
+        )
+    assert issubclass(aiocoll.OperationTimeoutError, TimeoutError)
+    assert issubclass(aiocoll.NcclError, aiocoll.BackendError)
+    assert issubclass(aiocoll.CudaError, aiocoll.BackendError)
+
+
+@pytest.mark.parametrize(
+    ("kind", "attribute", "value"),
+    [
+        (aiocoll.PeerLostError, "ranks", [1, 2]),
+        (aiocoll.OperationTimeoutError, "missing", [3]),
+        (aiocoll.NcclError, "code", 6),
+    ],
+)
+def test_an_error_can_cross_to_another_process(kind, attribute, value):
+    copy = pickle.loads(pickle.dumps(kind("the message", value)))
+    assert (type(copy), str(copy), getattr(copy, attribute)) == (kind, "the message", value)
+
+
+def run_time_imports(node, package):
+    """Yield the dotted name of all that a module imports, in functions too."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+        yield from (f"{module}.{alias.name}" for alias in node.names)
+    only_for_types = isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
+    for child in node.orelse if only_for_types else ast.iter_child_nodes(node):
+        yield from run_time_imports(child, package)
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """Pairs of importer and imported, each as the parts of its name after `aiocoll`."""
+    pairs = []
+    for path in PACKAGE.rglob("*.py"):
+        importer = path.relative_to(PACKAGE).with_suffix("").parts
+        package = ".".join(["aiocoll", *importer[:-1]])
+        for name in run_time_imports(ast.parse(path.read_text()), package):
+            if name.split(".")[0] == "aiocoll":
+                pairs.append((importer, (*name.split(".")[1:], "")))
+    assert len(pairs) > 100
+    return pairs
+
+
+def layer_of(parts):
+    return "" if parts[0] in (*aiocoll.__all__, "__init__", "__version__") else parts[0]
+
+
+def test_imports_point_down(imports):
+    def depth(parts):
+        return LAYERS.index(layer_of(parts))
+
+    assert [pair for pair in imports if depth(pair[0]) > depth(pair[1])] == []
+
+
+def test_backends_do_not_import_each_other(imports):
+    inside = [(a, b) for a, b in imports if a[0] == b[0] == "_backends" and b[1] in BACKENDS]
+    assert inside and [(a, b) for a, b in inside if a[1] != b[1]] == []
+
+
+def test_serving_and_the_pipeline_use_public_names_only(imports):
+    def is_allowed(importer, imported):
+        is_public = not any(part.startswith("_") for part in imported)
+        return is_public or imported[0] in (importer[0], "_errors", "_wakeup")
+
+    built_on_top = [pair for pair in imports if pair[0][0] in ("serving", "pipeline")]
+    assert built_on_top and [pair for pair in built_on_top if not is_allowed(*pair)] == []
+
+
+def test_the_package_holds_no_trace_of_the_stand_ins():
+    sources = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".pyi", ".c", ".h")]
+    traces = [path for path in sources if re.search(r"(?i)stand-?ins?(\b|_)", path.read_text())]
+    assert sources and traces == []

@@ -3,12 +3,19 @@
 import contextlib
 import inspect
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import Awaitable
 from typing import Any
 
 from aiocoll import AiocollError, ClosedError, Communicator, Work
 from aiocoll.pipeline._checks import at_least, need_communicator
-from aiocoll.pipeline._piece import Condition, Piece, close_because, helper_tasks, open_channel
+from aiocoll.pipeline._piece import (
+    Condition,
+    Piece,
+    close_because,
+    dismiss,
+    helper_tasks,
+    open_channel,
+)
 
 
 class SplitBarrier(Piece):
@@ -33,20 +40,21 @@ class SplitBarrier(Piece):
         self._changed = Condition()
 
     async def _open(self, stack: contextlib.AsyncExitStack) -> None:
-        await stack.enter_async_context(self._running())
+        self._channel = open_channel(self._comm, "split barrier", self._name)
+        stack.callback(self._end)
+        stack.enter_context(self._channel)
+        self._tasks = await stack.enter_async_context(helper_tasks())
+        stack.push_async_exit(self._see_arrivals_through)
 
-    @contextlib.asynccontextmanager
-    async def _running(self) -> AsyncIterator[None]:
-        with open_channel(self._comm, "split barrier", self._name) as self._channel:
-            try:
-                async with helper_tasks() as self._tasks:
-                    yield
-                    await self._changed.until(lambda: self._failure or not self._ties)
-                    if not self._failure_was_raised:
-                        self._raise_if_failed()
-            finally:
-                self._failure = self._failure or ClosedError("SplitBarrier: its block has ended")
-                self._changed.notify()
+    async def _see_arrivals_through(self, kind: object, *_: object) -> None:
+        if kind is None:
+            await self._changed.until(lambda: self._failure or not self._ties)
+            if not self._failure_was_raised:
+                self._raise_if_failed()
+
+    def _end(self) -> None:
+        self._fail(ClosedError("SplitBarrier: its block has ended"))
+        dismiss(self._works.values())
 
     def arrive(self, *, after: Awaitable[Any] | None = None) -> int:
         """Arrive without waiting, and return the number of the phase that this counts for.

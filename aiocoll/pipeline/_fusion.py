@@ -22,7 +22,7 @@ from aiocoll.pipeline._buckets import (
 )
 from aiocoll.pipeline._checks import at_least, need_communicator, need_scope, rank_of
 from aiocoll.pipeline._compound import CompoundWork, stamp
-from aiocoll.pipeline._piece import Piece, agree, open_channel
+from aiocoll.pipeline._piece import Piece, agree, dismiss, open_channel
 from aiocoll.pipeline._views import HostArray, Spec, host_view, need_writable, spec_of
 
 BUCKET_BYTES = 4 * 2**20
@@ -214,6 +214,7 @@ class FusionPlan(Piece):
         return f"<aiocoll FusionPlan of {len(self._specs)} arrays in {len(self._buckets)} buckets>"
 
     async def _open(self, stack: contextlib.AsyncExitStack) -> None:
+        stack.callback(lambda: dismiss(self._round.groups if self._round else ()))
         channel = stack.enter_context(open_channel(self._comm, "fusion plan", self._name))
         facts = {
             "the number of arrays": len(self._specs),

@@ -3,14 +3,14 @@
 import contextlib
 import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 import anyio
 from anyio.abc import TaskGroup
 
-from aiocoll import Channel, ClosedError, Communicator, MismatchError
+from aiocoll import AiocollError, Channel, ClosedError, Communicator, Group, MismatchError, Work
 
 
 def open_channel(
@@ -28,6 +28,14 @@ def open_channel(
 
 def close_because(channel: Channel, error: BaseException) -> None:
     channel.__exit__(type(error), error, None)
+
+
+def dismiss(works: Iterable[Work[Any] | Group]) -> None:
+    """Keep the failures of work that was issued ahead out of the log: one has been raised."""
+    for work in works:
+        if work.done():
+            with contextlib.suppress(AiocollError):
+                work.result()
 
 
 async def agree(channel: Channel, subject: str, facts: dict[str, Any]) -> dict[str, Any]:

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, NamedTuple, Self
 
+import anyio
 from anyio.abc import TaskGroup
 
-from aiocoll import AiocollError, Channel, ClosedError
-from aiocoll.pipeline._piece import Condition, Piece, close_because, helper_tasks
+from aiocoll import Channel, ClosedError, Group, Work
+from aiocoll.pipeline._piece import Condition, Piece, close_because, dismiss, helper_tasks
 
 
 class Stage:
@@ -17,7 +18,7 @@ class Stage:
 
 class Load(NamedTuple):
     stage: Stage
-    work: Awaitable[Any]
+    work: Work[Any] | Group
     # Once the work is done, returns the rows and whether they are the last.
     outcome: Callable[[], tuple[Any, bool]]
 
@@ -30,11 +31,13 @@ class Ring:
         self.channel = channel
         self.stages = [Stage() for _ in range(depth)]
         self._free = self.stages[::-1]
-        self._loads: deque[Load] = deque()
+        self._loading: deque[Load] = deque()
+        self._loaded: deque[Load] = deque()
         self._loaders: Iterator[Loader] | None = None
-        self._failure: Exception | None = None  # comes after the loads
-        self._ended = False
+        self._failure: Exception | None = None  # comes after the loads that succeed
+        self._a_load_failed = self._ended = False
         self._changed = Condition()
+        self._watching = anyio.CancelScope(shield=True)
 
     # ---- The producer's side ----
 
@@ -42,13 +45,13 @@ class Ring:
         """Start each load the moment a stage is free, with no need for the event loop."""
         self._loaders = loaders
         self._refill()
+        self._ended = not (self._loading or self._failure)
 
     def _refill(self) -> None:
         try:
             while self._loaders and self._free and not (self._ended or self._failure):
                 if (loader := next(self._loaders, None)) is None:
-                    self._ended = not self._loads
-                    break
+                    return
                 self.put(loader(self._free.pop()))
         except Exception as error:
             self.fail(error)
@@ -58,7 +61,7 @@ class Ring:
         return self._free.pop()
 
     def put(self, load: Load) -> None:
-        self._loads.append(load)
+        self._loading.append(load)
         self._changed.notify()
 
     def fail(self, error: Exception) -> None:
@@ -66,26 +69,53 @@ class Ring:
         close_because(self.channel, error)
         self._changed.notify()
 
+    # ---- The loads ----
+
+    async def watch(self) -> None:
+        """Wait for each load in turn, until `abandon`.
+
+        The consumer cannot do that itself: cancelling it would withdraw one receive, and the
+        messages would then slip into the stages after it.
+        """
+        with self._watching:
+            while True:
+                await self._changed.until(lambda: self._loading)
+                try:
+                    await self._loading[0].work
+                except Exception as error:
+                    self._a_load_failed = True
+                    self.fail(error)
+                load = self._loading.popleft()
+                if not self._a_load_failed:
+                    self._loaded.append(load)
+                self._changed.notify()
+
+    async def drain(self) -> None:
+        """Wait until no load uses the caller's array: the peers join or refuse each."""
+        await self._changed.until(lambda: not self._loading)
+
+    def abandon(self) -> None:
+        """Call this once the channel is closed."""
+        self._watching.cancel()
+        self._a_load_failed = True
+        self.fail(ClosedError("the staged transfer's block has ended"))
+        dismiss(load.work for load in self._loading)
+
     # ---- The consumer's side ----
+
+    def _has_failed(self) -> bool:
+        return self._failure is not None and (self._a_load_failed or not self._loading)
 
     async def take(self) -> tuple[Stage, Any] | None:
         """Return the next stage and its rows, or None after the last."""
-        try:
-            await self._changed.until(lambda: self._ended or self._loads or self._failure)
-            if self._ended:
-                return None
-            if not self._loads:
-                assert self._failure is not None
-                raise self._failure
-            await self._loads[0].work
-        except BaseException as error:
-            # A cancelled receive gives up its place, so the transfer cannot go on in order.
-            close_because(self.channel, error)
-            cancelled = ClosedError("the staged transfer was cancelled")
-            self._failure = error if isinstance(error, Exception) else cancelled
-            self._loads.clear()
-            raise
-        load = self._loads.popleft()
+        await anyio.lowlevel.checkpoint()
+        await self._changed.until(lambda: self._ended or self._loaded or self._has_failed())
+        if self._ended:
+            return None
+        if not self._loaded:
+            assert self._failure is not None
+            raise self._failure
+        load = self._loaded.popleft()
         rows, self._ended = load.outcome()
         return (load.stage, rows) if rows.shape[0] else None
 
@@ -93,17 +123,6 @@ class Ring:
         self._free.append(stage)
         self._refill()
         self._changed.notify()
-
-    def stop(self) -> None:
-        self._failure = self._failure or ClosedError("the staged transfer's block has ended")
-        self._changed.notify()
-
-    async def drain(self) -> None:
-        """Wait until no load uses the caller's array: each is joined or refused by the peers."""
-        self.channel.close("it left the staged transfer before the end")
-        for load in list(self._loads):
-            with contextlib.suppress(AiocollError):
-                await load.work
 
 
 class Chunk:
@@ -152,7 +171,8 @@ class Chunks(Piece):
     """A staged transfer: enter it with `async with`, then take its chunks with `async for`.
 
     Leaving the block early waits for the loads that have been issued. Ranks that want more than
-    those get `ClosedError`. The constructor is not public.
+    those get `ClosedError`. Cancelling the wait for a chunk loses nothing. The
+    constructor is not public.
     """
 
     def __init__(self, open_channel: Callable[[], Channel], depth: int, start: Start) -> None:
@@ -165,15 +185,18 @@ class Chunks(Piece):
 
     @contextlib.asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
-        with self._open_channel() as channel:
-            self._ring = ring = Ring(channel, self._depth)
+        self._ring = ring = Ring(self._open_channel(), self._depth)
+        async with helper_tasks() as watchers:
+            watchers.start_soon(ring.watch)
             try:
-                async with helper_tasks() as tasks:
-                    await self._start(ring, tasks)
-                    yield
+                async with helper_tasks() as producers:
+                    with ring.channel:
+                        await self._start(ring, producers)
+                        yield
+                        ring.channel.close("it left the staged transfer before the end")
+                await ring.drain()
             finally:
-                ring.stop()
-            await ring.drain()
+                ring.abandon()
 
     def __aiter__(self) -> Self:
         return self

@@ -4,6 +4,7 @@ Whatever the operation, the chunks are the rows of its result, in order.
 """
 
 import functools
+import math
 from collections.abc import AsyncIterable, Iterator
 from typing import Any
 
@@ -21,6 +22,8 @@ CHUNK_BYTES = 4 * 2**20
 DEPTH = 3
 
 _AN_ITERATOR = "an async iterator"
+# A send that timed out would be withdrawn alone, and the next chunk would take its place.
+_NEVER = math.inf
 
 
 def _loaders(
@@ -225,7 +228,7 @@ async def staged_send(
 
     async def start(ring: Ring, tasks: TaskGroup) -> None:
         await ring.channel.send_object(sender.facts, dst)
-        sender.send(ring, tasks, lambda scope, data: scope.send(data, dst))
+        sender.send(ring, tasks, lambda scope, data: scope.send(data, dst, timeout=_NEVER))
 
     async with _chunks(subject, comm, depth, name, start, (comm.rank, dst)) as chunks:
         async for _ in chunks:
@@ -240,6 +243,6 @@ def staged_recv(comm: Communicator, src: int, *, depth: int = DEPTH, name: str =
 
     async def start(ring: Ring, _: TaskGroup) -> None:
         facts = await ring.channel.recv_object(src)
-        _receive(ring, lambda scope, data: scope.recv(src, out=data), facts)
+        _receive(ring, lambda scope, data: scope.recv(src, out=data, timeout=_NEVER), facts)
 
     return _chunks(subject, comm, depth, name, start, (src, comm.rank))

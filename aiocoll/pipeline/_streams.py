@@ -8,14 +8,14 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from types import TracebackType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
 
 from aiocoll import AiocollError, ClosedError, Communicator, Work
 from aiocoll.pipeline._checks import at_least, need_communicator, other_rank
-from aiocoll.pipeline._piece import close_because, open_channel
+from aiocoll.pipeline._piece import close_because, dismiss, open_channel
 
 T = TypeVar("T")
 
@@ -27,6 +27,7 @@ class _End:
         kind = f"stream from rank {source} to {target}"
         self.channel = open_channel(comm, kind, name, (source, target))
         self.closed = False
+        self.queued: deque[Work[Any]] = deque()
         self._failure: AiocollError | None = None
         self._lock = anyio.Lock()
         self._waiting = anyio.CancelScope()
@@ -48,7 +49,7 @@ class _End:
             yield
         except AiocollError as error:
             self._failure = error
-            close_because(self.channel, error)
+            self._close_because(error)
             raise anyio.BrokenResourceError(str(error)) from error
 
     def stop(self) -> bool:
@@ -60,7 +61,11 @@ class _End:
 
     def abandon(self, error: BaseException) -> None:
         self.stop()
+        self._close_because(error)
+
+    def _close_because(self, error: BaseException) -> None:
         close_because(self.channel, error)
+        dismiss(self.queued)
 
 
 class StageSender(ObjectSendStream[T]):
@@ -75,8 +80,8 @@ class StageSender(ObjectSendStream[T]):
         need_communicator("StageSender", comm)
         self._dst = other_rank(comm, "StageSender: dst", dst)
         self._depth = at_least(1, "StageSender: depth", depth)
-        self._queued: deque[Work[None]] = deque()
         self._end = _End(comm, comm.rank, self._dst, name)
+        self._queued = self._end.queued
 
     async def send(self, item: T) -> None:
         """Queue `item`, whose arrays must not change afterwards. If cancelled, it is not sent."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import anyio
 import numpy as np
 
 from aiocoll import Channel, Communicator, Work
@@ -13,40 +14,47 @@ from aiocoll.pipeline._piece import open_channel
 from aiocoll.pipeline._profile import Profile, set_up_of
 
 _SMALL = 64
-# Below the first, the Python around a bucket or a chunk would cost more than its transfer.
 _SIZES = [2**power for power in range(18, 26)]
 _REPEATS, _REPEATS_WHEN_SMALL = 5, 25
 # Larger sizes are not tried once an operation takes this many seconds.
 _LONG_ENOUGH = 0.02
+# Roughly the seconds of Python around each bucket or chunk, which a bare operation does not show.
+_OVERHEAD_OF_A_PART = 100e-6
 # Smaller parts overlap better, so take the smallest that comes this near the best bandwidth.
-_NEAR_THE_BEST = 0.8
+_NEAR_THE_BEST = 0.85
 _DTYPE = np.dtype(np.float32)
 
 _Operation = Callable[[Any], Work[Any]]
 
 
-async def _seconds(channel: Channel, operation: _Operation, x: Any, repeats: int) -> float:
-    """Return the slowest rank's median."""
-    await operation(x)  # connects, and touches the pages
-    times = []
-    for _ in range(repeats):
+async def _seconds(
+    channel: Channel, operation: _Operation, memory: Any, size: int, repeats: int
+) -> float:
+    """Return the slowest rank's median for `size` bytes."""
+    items, times = size // _DTYPE.itemsize, []
+    for repeat in range(1 + repeats):
+        # Each time a different part, as in a real transfer, so that caches do not flatter it.
+        part = memory[repeat * items % memory.shape[0] :][:items]
         start = time.perf_counter()
-        await operation(x)
+        await operation(part)
         times.append(time.perf_counter() - start)
-    return float((await channel.all_reduce(np.array([statistics.median(times)]), op="max"))[0])
+    median = statistics.median(times[1:])  # the first may have had to connect
+    return float((await channel.all_reduce(np.array([median]), op="max"))[0])
 
 
-async def _bandwidths(channel: Channel, operation: _Operation, memory: Any) -> dict[int, float]:
-    bandwidths = {}
+async def _seconds_by_size(
+    channel: Channel, operation: _Operation, memory: Any
+) -> dict[int, float]:
+    seconds = {}
     for size in _SIZES:
-        seconds = await _seconds(channel, operation, memory[: size // _DTYPE.itemsize], _REPEATS)
-        bandwidths[size] = size / seconds
-        if seconds > _LONG_ENOUGH:
+        seconds[size] = await _seconds(channel, operation, memory, size, _REPEATS)
+        if seconds[size] > _LONG_ENOUGH:
             break
-    return bandwidths
+    return seconds
 
 
-def smallest_efficient(bandwidths: dict[int, float]) -> int:
+def smallest_efficient(seconds: dict[int, float]) -> int:
+    bandwidths = {size: size / (taken + _OVERHEAD_OF_A_PART) for size, taken in seconds.items()}
     enough = _NEAR_THE_BEST * max(bandwidths.values())
     return min(size for size, bandwidth in bandwidths.items() if bandwidth >= enough)
 
@@ -61,18 +69,19 @@ async def tune(comm: Communicator) -> Profile:
     items = _SIZES[-1] // _DTYPE.itemsize
     with open_channel(comm, "tuning", "") as channel:
         if comm.device is None:
-            memory = np.zeros(items, _DTYPE)
+            memory = np.empty(items, _DTYPE)
+            # Writing maps its pages, which would otherwise be timed.
+            await anyio.to_thread.run_sync(memory.fill, 0)
         else:
             memory = await comm.empty(items, _DTYPE, device=True)
         set_up = await set_up_of(comm, channel)
-        small = memory[: _SMALL // _DTYPE.itemsize]
-        latency = await _seconds(channel, channel.all_reduce, small, _REPEATS_WHEN_SMALL)
-        reducing = await _bandwidths(channel, channel.all_reduce, memory)
-        broadcasting = await _bandwidths(channel, channel.broadcast, memory)
+        latency = await _seconds(channel, channel.all_reduce, memory, _SMALL, _REPEATS_WHEN_SMALL)
+        reducing = await _seconds_by_size(channel, channel.all_reduce, memory)
+        broadcasting = await _seconds_by_size(channel, channel.broadcast, memory)
     return Profile(
         **set_up,
         latency=latency,
-        bandwidth=max(reducing.values()),
+        bandwidth=max(size / seconds for size, seconds in reducing.items()),
         bucket_bytes=smallest_efficient(reducing),
         chunk_bytes=smallest_efficient(broadcasting),
     )

@@ -4,12 +4,11 @@ import ctypes
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from aiocoll._arrays.array import Array, Family, view_of
+from aiocoll._arrays.array import UNKNOWN_DEVICE, Array, Family, view_of
 from aiocoll._arrays.dtypes import DType
 
-CUDA = 2
+CUDA, _MANAGED = 2, 13
 _ON_HOST = (1, 3)  # ordinary and pinned
-_ON_DEVICE = (CUDA, 13)  # the second is managed memory
 _READ_ONLY, _IS_COPY = 1, 2
 LEGACY_STREAM, _NO_ORDERING = 1, -1
 
@@ -71,7 +70,7 @@ def _contents(capsule: object) -> tuple[_Tensor, int]:
 
 def read(producer: Any, stream_is_given: bool) -> Array:
     device_type = producer.__dlpack_device__()[0]
-    on_device = device_type in _ON_DEVICE
+    on_device = device_type in (CUDA, _MANAGED)
     if not on_device and device_type not in _ON_HOST:
         raise ValueError(f"is on DLPack device type {device_type}, neither the host nor CUDA")
     # The producer orders the stream that we name after its own.
@@ -92,6 +91,8 @@ def read(producer: Any, stream_is_given: bool) -> Array:
         )
     itemsize = tensor.bits // 8
     strides = [itemsize * n for n in tensor.strides[: tensor.ndim]] if tensor.strides else []
+    # DLPack gives managed memory the id 0 on every GPU.
+    device = UNKNOWN_DEVICE if device_type == _MANAGED else tensor.device_id
     # The capsule is never marked as consumed, so dropping it gives the memory back.
     return Array(
         (producer, capsule),
@@ -101,7 +102,7 @@ def read(producer: Any, stream_is_given: bool) -> Array:
         DType(name, itemsize),
         Family.OTHER,
         readonly=bool(flags & (_READ_ONLY | _IS_COPY)),
-        device=tensor.device_id if on_device else None,
+        device=device if on_device else None,
         stream=LEGACY_STREAM if on_device else None,
     )
 

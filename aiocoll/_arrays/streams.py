@@ -7,12 +7,24 @@ from typing import Any
 from aiocoll._arrays.array import Family
 
 
+def _is_generic_torch_stream(stream: Any) -> bool:
+    """`torch.accelerator` gives these. Asking one of the CPU for its handle raises."""
+    on_cuda = getattr(getattr(stream, "device", None), "type", None) == "cuda"
+    return on_cuda and hasattr(stream, "native_handle")
+
+
 def stream_handle(stream: Any) -> int:
     if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
-        handle = (protocol() if callable(protocol) else protocol)[1]
+        match protocol() if callable(protocol) else protocol:
+            case (0, int(handle)):
+                pass
+            case other:
+                raise TypeError(f"stream's __cuda_stream__ gives {other!r}, not (0, handle)")
     elif hasattr(stream, "cuda_stream"):  # PyTorch before it had the protocol
         handle = stream.cuda_stream
-    elif hasattr(stream, "ptr") and hasattr(stream, "synchronize"):  # CuPy likewise
+    elif _is_generic_torch_stream(stream):
+        handle = stream.native_handle
+    elif hasattr(stream, "ptr") and hasattr(stream, "synchronize"):  # CuPy before the protocol
         handle = stream.ptr
     elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
         handle = int(stream)

@@ -64,7 +64,14 @@ def failure(name: str, status: int) -> CudaError:
 
 def call(name: str, *args: Any) -> Any:
     """Return the call's output, or a list if it has several."""
-    status, *outputs = getattr(driver(), name)(*args)
+    function = getattr(driver(), name)
+    try:
+        status, *outputs = function(*args)
+    except RuntimeError as error:  # how cuda-python says that the driver lacks a function
+        raise BackendUnavailableError(
+            f"cuda-python cannot call {name}, so the NVIDIA driver may be too old; "
+            f"aiocoll needs one for CUDA 12 or later ({error})"
+        ) from error
     if status:
         raise failure(name, int(status))
     return outputs[0] if len(outputs) == 1 else outputs

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import logging
 import os
 import queue
@@ -16,16 +17,24 @@ from aiocoll._backends.nccl import cuda, library
 from aiocoll._errors import AiocollError
 from aiocoll._native import _core
 
+_Steps = list[Callable[[], object]]
+
 # Freeing can wait for a collective that is spinning, so a finalizer must leave it to a thread.
-_to_free: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+_to_free: queue.SimpleQueue[tuple[_Steps, _Steps]] = queue.SimpleQueue()
 _janitor_lock = threading.Lock()
 _janitor_pid = 0
 
 
 def _free_for_ever() -> None:
     while True:
+        _take_steps(*_to_free.get())
+
+
+def _take_steps(first: _Steps, last: _Steps) -> None:
+    """A step that fails does not keep the later ones from giving back what they can."""
+    for step in cuda.relax_capture_mode, *first, *last:
         try:
-            _to_free.get()()
+            step()
         except AiocollError as error:
             logging.getLogger("aiocoll").error("Could not free an array's memory: %s", error)
 
@@ -46,25 +55,15 @@ class Allocation:
     ) -> None:
         _start_janitor()
         context = cuda.Context(device)
-        self.before_freeing: list[Callable[[], object]] = []
-        address, first = 0, self.before_freeing
-
-        def give_back() -> None:
-            try:
-                try:
-                    cuda.relax_capture_mode()
-                    for step in first:
-                        step()
-                finally:
-                    if address:
-                        with context.current():
-                            free(address)
-            finally:
-                context.release()
-
-        weakref.finalize(self, _to_free.put, give_back).atexit = False
+        self.before_freeing: _Steps = []
+        freeing: _Steps = [context.release]
+        weakref.finalize(self, _to_free.put, (self.before_freeing, freeing)).atexit = False
         with context.current():
-            self.address = address = allocate()
+            self.address = allocate()
+            freeing[:0] = [
+                functools.partial(cuda.call, "cuCtxSetCurrent", context.handle),
+                functools.partial(free, self.address),
+            ]
 
 
 def pinned(device: int, nbytes: int) -> Allocation:
@@ -84,13 +83,25 @@ def on_device(device: int, nbytes: int) -> Allocation:
     )
 
 
+def _wait_for_device() -> None:
+    """Freeing waits as cuCtxSynchronize does, but that would ruin another thread's capture."""
+    cuda.call("cuMemFree", cuda.call("cuMemAlloc", 1))
+
+
 def from_nccl(device: int, nbytes: int) -> Allocation:
     def allocate() -> int:
         address = ctypes.c_void_p()
         library.call("ncclMemAlloc", ctypes.byref(address), nbytes)
         return address.value or 0
 
-    return Allocation(device, allocate, lambda address: library.call("ncclMemFree", address))
+    def free(address: int) -> None:
+        # ncclMemFree unmaps at once, though the user's kernels may have yet to run on the array.
+        try:
+            _wait_for_device()
+        finally:
+            library.call("ncclMemFree", address)
+
+    return Allocation(device, allocate, free)
 
 
 def copy(device: int, source: Array, target: Array, streams: tuple[int, ...]) -> None:

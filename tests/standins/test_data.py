@@ -148,12 +148,10 @@ def test_a_blocking_communicator_lives_and_leaves_nothing(nccl_version):
     assert raw.ncclMemAlloc(ctypes.byref(address), 64) == SUCCESS
     assert raw.ncclCommRegister(comm, address.value, 64, ctypes.byref(registration)) == SUCCESS
     grown = {name: count - before[name] for name, count in control.live().items()}
-    assert (grown["communicators"], grown["registrations"], grown["device_allocations"]) == (
-        2,
-        1,
-        1,
-    )
-    assert raw.ncclCommDeregister(comm, registration.value) == SUCCESS
+    assert (grown["communicators"], grown["device_allocations"]) == (2, 1)
+    assert grown["registrations"] == bool(registration) == (nccl_version != "2.19")
+    if registration:
+        assert raw.ncclCommDeregister(comm, registration.value) == SUCCESS
     assert raw.ncclMemFree(address.value) == SUCCESS
 
     with group():

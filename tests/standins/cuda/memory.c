@@ -162,6 +162,11 @@ CUresult standin_allocate(int device, size_t size, void **address) {
 
 CUresult standin_free(void *address, const char *call) {
     LOCK_FOR_SCOPE;
+    const struct allocation *allocation = find_range(address, 1);
+    if (allocation && allocation->references > 1 && !allocation->collectives)
+        standin_violation("%s: %p is still in use on a stream, and unmapping it, unlike cuMemFree, "
+                          "need not wait for the device",
+                          call, address);
     return free_now(address, DEVICE_ALLOCATIONS, 0, call);
 }
 

@@ -57,6 +57,8 @@ ncclResult_t check_ready(ncclComm_t comm, const char *call) {
                        "%s: the communicator is still ncclInProgress; until that ends, it may "
                        "only be polled or aborted",
                        call);
+    if (state == ncclSuccess)
+        job_collect(comm);
     return state;
 }
 
@@ -74,6 +76,8 @@ EXPORT ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) 
     standin_jitter(comm->device); /* Widens the window in which a second caller is caught. */
     *state = comm_state(comm);
     job_note_poll(comm);
+    if (*state == ncclSuccess && posed_version() >= VERSION(26, 0))
+        job_collect(comm);
     return ncclSuccess;
 }
 
@@ -195,6 +199,7 @@ EXPORT ncclResult_t ncclCommAbort(ncclComm_t comm) {
         return failure;
     VISIT(comm);
     job_abort(comm);
+    job_collect(comm);
     TRY(reclaim(comm, call));
     return failure;
 }

@@ -116,6 +116,7 @@ struct ncclComm {
     atomic_int visitors;
     atomic_uint kernels, captured_kernels; /* Launched and not yet released. */
     struct job *job;
+    _Atomic(void *) job_thread; /* Before 2.27: the thread that stores its uncollected job. */
     struct clique *clique;
     uint64_t clique_id;
     uint32_t sends_connected, recvs_connected;
@@ -149,6 +150,8 @@ ncclResult_t job_start(struct task *tasks, struct plan *plans, bool blocking);
 void job_note_poll(ncclComm_t comm);
 void job_abort(ncclComm_t comm);
 void job_join(ncclComm_t comm);
+void job_collect(ncclComm_t comm);
+void job_check_empty_group(void);
 
 /* plan.c */
 struct plan *plan_new(ncclComm_t comm);

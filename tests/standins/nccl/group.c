@@ -95,6 +95,8 @@ ncclResult_t group_end(ncclResult_t result) {
         discard(tasks, plans, result);
     else if (tasks || plans)
         result = job_start(tasks, plans, blocking);
+    else
+        job_check_empty_group();
     return result;
 }
 

@@ -30,7 +30,8 @@ static ncclResult_t read_config(const ncclConfig_t *config, struct options *opti
     TRY(check_range("blocking", blocking, 0, 1));
     TRY(check_range("cgaClusterSize", FIELD(config, cgaClusterSize, VERSION(17, 0)), 0, INT_MAX));
     TRY(check_range("maxCTAs", max_ctas, 1, INT_MAX));
-    TRY(check_range("minCTAs", min_ctas, 1, max_ctas == UNSET ? INT_MAX : max_ctas));
+    /* NCCL compares the two even if the maximum is unset, so a minimum alone is refused. */
+    TRY(check_range("minCTAs", min_ctas, 1, max_ctas));
     TRY(check_range("splitShare", FIELD(config, splitShare, VERSION(18, 0)), 0, 1));
     TRY(check_range("collnetEnable", FIELD(config, collnetEnable, VERSION(27, 0)), 0, 1));
     TRY(check_range("CTAPolicy", FIELD(config, CTAPolicy, VERSION(27, 0)), 0, 3));

@@ -16,6 +16,41 @@ struct job {
 
 static pthread_cond_t job_ended = PTHREAD_COND_INITIALIZER;
 
+/* Before 2.27 a job lies in the thread-local storage of the thread that started it, until a later
+ * call finds it finished and collects it. The address of this variable names that thread. */
+static _Thread_local char job_storage;
+static pthread_key_t thread_exit;
+
+static bool stores_a_job(void *thread) {
+    for (ncclComm_t comm = all_comms; comm; comm = comm->next)
+        if (comm->job_thread == thread)
+            return true;
+    return false;
+}
+
+static void check_exit(void *thread) {
+    if (stores_a_job(thread))
+        standin_violation("a thread exited while its non-blocking job was uncollected, and before "
+                          "2.27 the job lies in that thread's storage");
+}
+
+__attribute__((constructor)) static void watch_exits(void) {
+    pthread_key_create(&thread_exit, check_exit);
+}
+
+void job_collect(ncclComm_t comm) {
+    void *thread = comm->job_thread;
+    for (ncclComm_t each = all_comms; thread && each; each = each->next)
+        if (each->job_thread == thread)
+            each->job_thread = NULL;
+}
+
+void job_check_empty_group(void) {
+    if (posed_version() < VERSION(27, 0) && stores_a_job(&job_storage))
+        standin_violation("an empty group runs this thread's uncollected job again, which crashes; "
+                          "before 2.26 a poll does not collect it, but ncclCommCount does");
+}
+
 static void release_job(struct job *job) {
     if (job && !atomic_exchange(&job->polled, true))
         futex_wake(&job->polled);
@@ -163,6 +198,10 @@ ncclResult_t job_start(struct task *tasks, struct plan *plans, bool blocking) {
     pthread_mutex_unlock(&nccl_lock);
     if (!in_background)
         return run_job(job, blocking);
+    for (int index = 0; posed_version() < VERSION(27, 0) && index < job->comm_count; index++) {
+        job->comms[index]->job_thread = &job_storage;
+        pthread_setspecific(thread_exit, &job_storage);
+    }
     standin_spawn(run_in_background, job);
     return ncclInProgress;
 }

@@ -117,6 +117,9 @@ EXPORT ncclResult_t ncclCommRegister(const ncclComm_t comm, void *address, size_
                        "%s: the %zu bytes at %p are not within one device or pinned allocation",
                        call, size, address);
     standin_buffer_drop(&buffer);
+    /* 2.19 registers only for NVLS, and otherwise succeeds without writing a handle. */
+    if (posed_version() < VERSION(20, 0))
+        return ncclSuccess;
     *handle = (void *)add_entry(&comm->registrations, (struct resource_entry){0}, REGISTRATIONS);
     return ncclSuccess;
 }
@@ -125,6 +128,11 @@ EXPORT ncclResult_t ncclCommDeregister(const ncclComm_t comm, void *handle) {
     ENTER("ncclCommDeregister");
     VISIT(comm);
     check_no_job(comm, call);
+    if (!handle && posed_version() < VERSION(20, 0))
+        return violate(ncclInvalidArgument,
+                       "%s: 2.19 refuses the NULL handle that its own "
+                       "ncclCommRegister leaves",
+                       call);
     if (handle && !remove_entry(&comm->registrations, (uintptr_t)handle, REGISTRATIONS))
         return violate(ncclInvalidUsage, "%s: %p is not a live registration of this communicator",
                        call, handle);

@@ -1,0 +1,76 @@
+"""Traps that NCCL's source shows and its guide does not, most of them in older versions."""
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+from cuda.bindings import driver
+
+from aiocoll.nccl import ConfigStruct, raw
+
+from . import control
+from .processes import on_standins
+from .ranks import (
+    INVALID_ARGUMENT,
+    SUCCESS,
+    Rank,
+    abort,
+    caught,
+    connect_and_use,
+    cuda,
+    group,
+    settle,
+    unique_id,
+)
+
+
+def collect(rank):
+    assert raw.ncclCommCount(rank.comm, ctypes.byref(ctypes.c_int())) == SUCCESS
+
+
+@on_standins(nccl_version="2.25")
+def test_a_thread_must_outlive_its_job():
+    tidy, hasty = Rank(0), Rank(1)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(tidy.init, 1, unique_id(), 0).result()
+        settle(tidy)
+        collect(tidy)
+    with caught("a thread exited while its non-blocking job"), ThreadPoolExecutor(1) as thread:
+        thread.submit(hasty.init, 1, unique_id(), 0)
+
+
+@on_standins(nccl_version="2.25")
+def test_an_empty_group_must_not_follow_an_uncollected_job():
+    ranks = connect_and_use()
+    with caught("an empty group runs this thread's uncollected job"), group():
+        pass
+    collect(ranks[0])
+    with group():
+        pass
+    abort(*ranks)
+
+
+@on_standins(nccl_version="2.19")
+def test_a_registration_may_leave_no_handle_to_deregister():
+    rank, registration = connect_and_use(1)[0], ctypes.c_void_p()
+    assert raw.ncclCommRegister(rank.comm, rank.buffer, 4, ctypes.byref(registration)) == SUCCESS
+    with caught("refuses the NULL handle"):
+        assert raw.ncclCommDeregister(rank.comm, registration) == INVALID_ARGUMENT
+
+
+@on_standins()
+def test_nccl_frees_without_waiting_for_the_device():
+    rank, address = Rank(0), ctypes.c_void_p()
+    assert raw.ncclMemAlloc(ctypes.byref(address), 4) == SUCCESS
+    control.delay(rank.stream, 0.5)
+    cuda(driver.cuMemcpyAsync(rank.buffer, address.value, 4, rank.stream))
+    with caught("is still in use on a stream"):
+        raw.ncclMemFree(address)
+
+
+@on_standins()
+def test_a_minimum_of_blocks_needs_a_maximum():
+    rank = Rank(0)
+    for fields, result in ({}, INVALID_ARGUMENT), ({"maxCTAs": 2}, SUCCESS):
+        config = ctypes.byref(ConfigStruct(minCTAs=2, **fields))
+        slot = ctypes.byref(rank.slot)
+        assert raw.ncclCommInitRankConfig(slot, 1, unique_id(), 0, config) == result

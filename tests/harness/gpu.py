@@ -1,0 +1,141 @@
+"""Runs the tests on real GPUs.
+
+    python -m tests.harness.gpu       # fails unless there is a GPU that NCCL can use
+    AIOCOLL_TEST_GPU=1 pytest -p tests.harness.gpu tests/contract tests/nccl
+
+A real NCCL takes seconds to connect, so as a pytest plugin this keeps two variants of each test,
+and starts no more once AIOCOLL_TEST_GPU_SECONDS have passed (0: all variants, and no limit).
+AIOCOLL_TEST_GPU_RANKS lets more ranks run than there are GPUs.
+"""
+
+import functools
+import itertools
+import os
+import sys
+import time
+import zlib
+from collections import defaultdict
+
+import pytest
+
+import aiocoll
+import aiocoll.nccl
+from aiocoll._backends.nccl import probe
+from tests.standins import control
+
+VARIANTS = 2
+SECONDS = float(os.environ.get("AIOCOLL_TEST_GPU_SECONDS", "330"))
+_OUT_OF_TIME = "out of time: raise AIOCOLL_TEST_GPU_SECONDS"
+
+count = functools.cache(probe.count_gpus)
+
+
+def most_ranks():
+    return int(os.environ.get("AIOCOLL_TEST_GPU_RANKS", max(2, count())))
+
+
+def environment(rank):
+    """Return the variables for one rank's process, or skip a test that needs too many."""
+    if rank >= most_ranks():
+        pytest.skip(f"it needs more than {most_ranks()} ranks")
+    variables = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "WARN"}
+    if most_ranks() > count():
+        variables |= {"NCCL_NVLS_ENABLE": "0", "NCCL_MNNVL_ENABLE": "0", "NCCL_MAX_CTAS": "4"}
+        variables |= _sharing(rank)
+    return {name: os.environ.get(name, value) for name, value in variables.items()}
+
+
+def _sharing(rank):
+    """NCCL refuses two ranks on one GPU, unless told otherwise or they seem to be on two hosts."""
+    allowed = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE", "1") == "1"
+    if allowed and most_ranks() <= 2 * count() and aiocoll.nccl.version() >= (2, 30, 3):
+        return {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NET_GDR_LEVEL": "LOC"}
+    return {"NCCL_HOSTID": f"host{rank // count()}", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+
+
+def describe():
+    """Say what the tests will run on. Raises `AiocollError` if that is nothing."""
+    probe.find_gpu(None, 0)
+    version = ".".join(map(str, aiocoll.nccl.version()))
+    what = "STAND-INS, not hardware, posing as " * control.active()
+    return f"{what}{count()} GPU(s) with NCCL {version}, for up to {most_ranks()} ranks"
+
+
+def _no_gpu(error):
+    return f"The GPU tests cannot run: {error}"
+
+
+# ---- The pytest plugin ----
+
+
+def pytest_configure(config):
+    if not os.environ.get("AIOCOLL_TEST_GPU"):
+        raise pytest.UsageError("-p tests.harness.gpu needs AIOCOLL_TEST_GPU=1")
+    try:
+        config.pluginmanager.register(_Selection(describe()))
+    except aiocoll.AiocollError as error:
+        raise pytest.UsageError(_no_gpu(error)) from None
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _can_run(item):
+    parameters = _parameters(item)
+    on_nccl = "nccl" in (parameters.get("backend"), parameters.get("ranks"))
+    size = parameters.get("size", 1)
+    return (
+        (on_nccl or "nccl_ranks" in item.fixturenames)
+        and not item.get_closest_marker("standins")
+        and (not isinstance(size, int) or size <= most_ranks())
+    )
+
+
+def _preference(item):
+    """One rank alone never reaches a transport. Beyond that, vary the choice between tests."""
+    return _parameters(item).get("size") == 1, zlib.crc32(item.nodeid.encode())
+
+
+def _in_turn(lists):
+    return [each for row in itertools.zip_longest(*lists) for each in row if each is not None]
+
+
+def choose(items):
+    """Order them so that, wherever time runs out, each file and test has had its fair share."""
+    files = defaultdict(lambda: defaultdict(list))
+    for item in filter(_can_run, items):
+        files[item.path][item.nodeid.partition("[")[0]].append(item)
+    tests = _in_turn([list(tests.values()) for tests in files.values()])
+    kept = VARIANTS if SECONDS else None
+    return _in_turn([sorted(variants, key=_preference)[:kept] for variants in tests])
+
+
+class _Selection:
+    def __init__(self, description):
+        self._description, self._started, self._not_started = description, time.monotonic(), 0
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, config, items):
+        chosen = choose(items)
+        kept = set(chosen)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = chosen
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self):
+        if SECONDS and time.monotonic() - self._started > SECONDS:
+            self._not_started += 1
+            pytest.skip(_OUT_OF_TIME)
+
+    def pytest_terminal_summary(self, terminalreporter):
+        terminalreporter.write_line(f"Ran on {self._description}.")
+        if self._not_started:
+            terminalreporter.write_line(f"{self._not_started} of the skipped were {_OUT_OF_TIME}.")
+
+
+if __name__ == "__main__":
+    try:
+        print(describe())
+    except aiocoll.AiocollError as error:
+        sys.exit(_no_gpu(error))

@@ -19,7 +19,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 from gpt2 import DEFAULT_MODEL, GPT2, fetch
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 import aiocoll
 from aiocoll.serving import Service
@@ -38,6 +38,11 @@ class Completion(BaseModel, extra="forbid"):  # a field that we would ignore is 
     n: Literal[1] = 1
     top_p: Literal[1] = 1
     user: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def null_means_default(cls, body):
+        return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
 
 
 class EventStream(StreamingResponse):

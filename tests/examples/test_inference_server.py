@@ -137,9 +137,10 @@ async def test_stop_strings_sampling_and_split_characters(server, stream):
         assert await complete(client, "😂" * 6, stream, max_tokens=4) == ("😂😂", "length")
 
 
-async def test_usage_is_counted(server):
+async def test_usage_is_counted_and_null_means_the_default(server):
+    options = {"max_tokens": 1, "temperature": None, "logprobs": None}
     async with server.client() as client:
-        usage = (await client.completions.create(model=MODEL, prompt="A b", max_tokens=1)).usage
+        usage = (await client.completions.create(model=MODEL, prompt="A b", **options)).usage
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (2, 1, 3)
 
 

@@ -68,9 +68,15 @@ class Pump:
         except Exception as error:
             self._ring.fail(error)
         finally:
+            await self._close(items)
+
+    async def _close(self, items: object) -> None:
+        try:
             if close := getattr(items, "aclose", None):
                 with anyio.move_on_after(_PATIENCE_WITH_CLOSING, shield=True):
                     await close()
+        except Exception as error:
+            self._ring.fail(error)
 
     async def _take(self, item: Rows) -> None:
         if not item.count:

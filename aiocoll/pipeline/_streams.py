@@ -24,13 +24,13 @@ class _End:
     """What both ends have: a channel, turns for their tasks, and AnyIO's errors."""
 
     def __init__(self, comm: Communicator, source: int, target: int, name: str) -> None:
-        kind = f"stream from rank {source} to {target}"
-        self.channel = open_channel(comm, kind, name, (source, target))
         self.closed = False
         self.queued: deque[Work[Any]] = deque()
         self._failure: AiocollError | None = None
         self._lock = anyio.Lock()
         self._waiting = anyio.CancelScope()
+        kind = f"stream from rank {source} to {target}"
+        self.channel = open_channel(comm, kind, name, (source, target))
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:

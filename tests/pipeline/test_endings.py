@@ -1,5 +1,6 @@
 """Every piece ends with an error on all ranks when one is cancelled or dies."""
 
+import asyncio
 import os
 import signal
 
@@ -124,6 +125,26 @@ async def test_a_cancelled_rank_ends_each_piece_and_nothing_else(comm, culprit):
             else:
                 await assert_ends_with(aiocoll.ClosedError, culprit, piece, comm)
             await assert_works(comm)
+
+
+@on_ranks(2)
+async def test_so_does_a_task_that_asyncio_cancels_through_any_shield(comm):
+    for piece in PIECES:
+        if comm.rank == 1:
+            started = asyncio.Event()
+
+            async def step(started=started):
+                started.set()
+                await asyncio.sleep(0)
+
+            task = asyncio.create_task(piece(comm, step))
+            await started.wait()
+            task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled(), task
+        else:
+            await assert_ends_with(aiocoll.ClosedError, 1, piece, comm)
+        await assert_works(comm)
 
 
 async def run_all_until_one_dies(comm, victim):

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 import anyio
-from anyio.abc import ObjectReceiveStream, ObjectSendStream
+from anyio.abc import AsyncResource, ObjectReceiveStream, ObjectSendStream
 
 from aiocoll import AiocollError, ClosedError, Communicator, Work
 from aiocoll.pipeline._checks import at_least, need_communicator, other_rank
@@ -68,7 +68,21 @@ class _End:
         dismiss(self.queued)
 
 
-class StageSender(ObjectSendStream[T]):
+class _Stream(AsyncResource):
+    """Tells the other end of an exception that leaves its block."""
+
+    _end: _End
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if error is None:
+            await self.aclose()
+        else:
+            self._end.abandon(error)
+
+
+class StageSender(_Stream, ObjectSendStream[T]):
     """Sends items to a `StageReceiver` on rank `dst`. They travel as objects do.
 
     `send` waits while `depth` items are queued here; one more may be ready at the receiver. If the
@@ -108,16 +122,8 @@ class StageSender(ObjectSendStream[T]):
                 with contextlib.suppress(ClosedError):
                     await self._post([])
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        if error is None:
-            await self.aclose()
-        else:
-            self._end.abandon(error)
 
-
-class StageReceiver(ObjectReceiveStream[T]):
+class StageReceiver(_Stream, ObjectReceiveStream[T]):
     """Receives the items of a `StageSender` on rank `src`, loading the next while one is in use.
 
     After the last it raises `anyio.EndOfStream`. If the sender failed or its rank is lost, it
@@ -150,11 +156,3 @@ class StageReceiver(ObjectReceiveStream[T]):
         """Stop receiving. If items are still to come, the sender's end breaks."""
         self._end.stop()
         self._end.channel.close("it closed its end of the stream")
-
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        if error is None:
-            await self.aclose()
-        else:
-            self._end.abandon(error)

@@ -44,6 +44,21 @@ class DeviceArray:
         """The address of its first byte."""
         return self._array.address
 
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a DeviceArray with no axes has no length")
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> "DeviceArray":
+        """Return a view of consecutive rows, as in `x[a:b]`."""
+        if not isinstance(rows, slice) or rows.step not in (None, 1):
+            raise TypeError(f"a DeviceArray takes only a slice of consecutive rows, not {rows!r}")
+        chosen, array = range(len(self))[rows], self._array
+        # The CUDA array interface wants a null pointer for an empty array.
+        address = self.ptr + chosen.start * (self.nbytes // len(self)) if chosen else 0
+        shape = len(chosen), *self.shape[1:]
+        return DeviceArray(array.owner, address, shape, array.dtype, self.device)
+
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return {

@@ -1,7 +1,7 @@
 """Runs the tests on real GPUs.
 
     python -m tests.harness.gpu       # fails unless there is a GPU that NCCL can use
-    AIOCOLL_TEST_GPU=1 pytest -p tests.harness.gpu tests/contract tests/nccl
+    AIOCOLL_TEST_GPU=1 python -m pytest -p tests.harness.gpu tests/contract tests/nccl
 
 A real NCCL takes seconds to connect, so as a pytest plugin this keeps two variants of each test,
 and starts no more once AIOCOLL_TEST_GPU_SECONDS have passed (0: all variants, and no limit).
@@ -83,7 +83,9 @@ def _parameters(item):
 
 def _can_run(item):
     parameters = _parameters(item)
-    on_nccl = "nccl" in (parameters.get("backend"), parameters.get("ranks"))
+    # Other tests that have a `backend` start processes of their own, on the stand-ins.
+    in_a_pool = hasattr(item.function, "on_each_rank")
+    on_nccl = parameters.get("backend" if in_a_pool else "ranks") == "nccl"
     size = parameters.get("size", 1)
     return (
         (on_nccl or "nccl_ranks" in item.fixturenames)

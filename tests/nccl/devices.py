@@ -5,7 +5,6 @@ import ctypes
 import functools
 
 import numpy as np
-import pytest
 from numpy.testing import assert_array_equal
 
 from aiocoll._arrays.describe import describe
@@ -13,7 +12,6 @@ from tests.harness import on_ranks
 from tests.standins import control
 
 on_nccl = functools.partial(on_ranks, backends=["nccl"])
-standins_only = pytest.mark.standins
 # Long enough that work which fails to wait for it comes first. No test needs it to be short.
 A_WHILE = 0.05
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2

@@ -13,7 +13,7 @@ from aiocoll import nccl
 from tests.harness import gpu as hardware
 from tests.nccl import operations
 from tests.nccl.arrays import Arrays, Interface
-from tests.nccl.devices import Gpu, cuda, on_nccl, standins_only
+from tests.nccl.devices import Gpu, cuda, on_nccl
 from tests.nccl.logs import logged
 from tests.nccl.operations import total_of, values_of
 from tests.nccl.test_raw import Caller
@@ -145,7 +145,7 @@ async def end_together(rank, how):
             comm.barrier()
 
 
-@standins_only
+@pytest.mark.standins
 @pytest.mark.parametrize("how", ["aclose_all", "close_all", "abort_all"])
 def test_communicators_end_together(nccl_ranks, how):
     nccl_ranks.run(end_together, 1, how, connect=False)
@@ -187,7 +187,7 @@ async def test_a_loan_ends_however_its_block_does(comm):
         await borrow()
 
 
-@standins_only
+@pytest.mark.standins
 @on_nccl(1)
 async def test_a_borrower_that_poisons_the_handle_ends_the_communicator(comm):
     with pytest.raises(aiocoll.NcclError, match="a call on the borrowed handle failed"):

@@ -13,7 +13,7 @@ import pytest
 import aiocoll
 from tests.nccl import operations
 from tests.nccl.arrays import KINDS, Arrays, Interface, Producer, fake_torch
-from tests.nccl.devices import Gpu, on_nccl, standins_only
+from tests.nccl.devices import Gpu, on_nccl
 from tests.nccl.operations import total_of, values_of
 
 
@@ -151,7 +151,7 @@ async def test_what_would_fault_the_gpu_is_refused_in_the_call(comm):
         gpu.check(await comm.all_reduce(Interface(address, (3, 2), "f4")), total_of(2))
 
 
-@standins_only
+@pytest.mark.standins
 @on_nccl(1)
 async def test_an_array_on_another_gpu_is_refused(comm):
     with Gpu(5) as other:

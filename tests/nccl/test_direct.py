@@ -9,7 +9,7 @@ import pytest
 import aiocoll
 from tests.nccl import operations
 from tests.nccl.arrays import Arrays
-from tests.nccl.devices import cuda, on_nccl, standins_only
+from tests.nccl.devices import cuda, on_nccl
 from tests.nccl.operations import total_of, values_of
 from tests.standins import control
 
@@ -77,7 +77,7 @@ async def test_a_timeout_aborts(comm):
             await asyncio.sleep(0.02)
 
 
-@standins_only
+@pytest.mark.standins
 @on_nccl(2, stall_timeout=1)
 async def test_a_kernel_that_never_ends_is_given_stall_timeout(comm):
     with Arrays(comm, "interface") as arrays:

@@ -8,11 +8,10 @@ import sys
 import numpy as np
 
 import aiocoll
-from tests.nccl.devices import Gpu, standins_only
+from tests.nccl.devices import Gpu
 from tests.standins import control
 from tests.standins.processes import on_standins
 
-pytestmark = standins_only
 OPERATIONS, BURST = 100_000, 100
 
 

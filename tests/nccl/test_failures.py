@@ -22,13 +22,13 @@ from tests import standins
 from tests.harness import Pool
 from tests.harness.worker import holdings
 from tests.nccl.arrays import Interface
-from tests.nccl.devices import Gpu, standins_only
+from tests.nccl.devices import Gpu
 from tests.nccl.logs import logged
 from tests.nccl.operations import total_of, values_of
 from tests.standins import control
 from tests.standins.processes import on_standins
 
-pytestmark = standins_only
+pytestmark = pytest.mark.standins
 
 # These fail only while another failure is being put into words, or once for each process.
 ELSEWHERE = {"cuGetErrorName", "cuGetErrorString", "ncclGetErrorString", "ncclGetLastError"}

@@ -11,7 +11,7 @@ import pytest
 import aiocoll
 import aiocoll.nccl
 from tests.nccl.arrays import Arrays
-from tests.nccl.devices import Gpu, cuda, on_nccl, standins_only
+from tests.nccl.devices import Gpu, cuda, on_nccl
 from tests.nccl.operations import total_of, values_of
 from tests.standins import control
 from tests.standins.processes import on_standins
@@ -35,7 +35,7 @@ async def test_a_registered_array_works_before_during_and_after(comm, kind):
         await comm.aclose()
 
 
-@standins_only
+@pytest.mark.standins
 @on_nccl(2)
 async def test_memory_is_deregistered_and_freed_with_its_last_view(comm):
     before = control.live()
@@ -58,6 +58,26 @@ async def test_memory_outlives_its_communicator(comm):
         x = await comm.all_reduce(await arrays.make(values_of(comm.rank)))
         await comm.aclose()
         arrays.check(x, total_of(2))
+
+
+@on_nccl(2)
+async def test_a_slice_of_a_device_array_is_a_view_that_keeps_it_alive(comm):
+    with Arrays(comm, "aiocoll") as arrays:
+        x = await arrays.make(values := values_of(comm.rank, 4))
+        await comm.all_reduce(x[1:3])
+        values[1:3] = total_of(2, 4)[1:3]
+        for rows in np.s_[:], np.s_[-3:], np.s_[2:99], np.s_[3:1], np.s_[4:]:
+            assert len(x[rows]) == len(values[rows]), rows
+            arrays.check(x[rows], values[rows])
+        for index in 0, np.s_[::2], np.s_[:, :1]:
+            with pytest.raises(TypeError, match="only a slice of consecutive rows"):
+                x[index]
+        with pytest.raises(TypeError, match="no axes"):
+            (await comm.empty((), np.int8, device=True))[:]
+        x = x[1:]
+        gc.collect()
+        await asyncio.sleep(0.02)
+        arrays.check(x, values[1:])
 
 
 @on_nccl(1)
@@ -95,7 +115,6 @@ async def test_real_libraries_view_a_device_array(comm, kind):
         assert view.tolist() == total_of(2).tolist(), view
 
 
-@standins_only
 @on_standins()
 def test_cuda_core_reads_both_exports_of_a_device_array():
     sys.modules["torch"] = None

@@ -13,7 +13,6 @@ from tests.nccl.devices import (
     Gpu,
     cuda,
     on_nccl,
-    standins_only,
 )
 from tests.nccl.operations import total_of, values_of
 from tests.standins import control
@@ -85,7 +84,6 @@ def test_every_kind_of_stream(nccl_ranks, ordering):
     nccl_ranks.run(reduce_after_each_kind_of_stream, 2, ordering=ordering)
 
 
-@standins_only
 @on_standins()
 def test_a_stream_of_cuda_core():
     from cuda.core import Device
@@ -165,7 +163,7 @@ def test_chain_orders_a_stream_after_the_operation(nccl_ranks, ordering):
     nccl_ranks.run(consume_on_a_chained_stream, 2, ordering=ordering)
 
 
-@standins_only
+@pytest.mark.standins
 @on_nccl(2)
 async def test_chain_returns_before_the_end_and_says_nothing_of_success(comm):
     with Gpu(comm.device) as gpu:

@@ -1,6 +1,7 @@
 """The oldest NCCL, one from each later period of its threading, and the newest."""
 
 import asyncio
+import os
 
 import ml_dtypes
 import numpy as np
@@ -12,10 +13,9 @@ from tests import standins
 from tests.harness import Pool
 from tests.nccl import operations
 from tests.nccl.arrays import Arrays
-from tests.nccl.devices import standins_only
 from tests.standins import control
 
-pytestmark = standins_only
+pytestmark = pytest.mark.standins
 
 
 @pytest.fixture(scope="module", params=["2.19", "2.25", "2.27", "newest"])
@@ -85,3 +85,14 @@ def test_a_missing_feature_names_the_version_that_it_needs(posing):
         f"{feature} needs NCCL {first} or later, but this is {version}" if version < first else None
         for feature, first in features
     ]
+
+
+def direct_writes_between_devices(rank):
+    with aiocoll.connect_all([0, 1]):
+        return os.environ.get("NCCL_P2P_DIRECT_DISABLE")
+
+
+def test_old_versions_are_kept_from_writing_to_a_peers_staging_memory(posing):
+    pool, version = posing
+    disabled = pool.run(direct_writes_between_devices, 1, connect=False)[0]
+    assert disabled == ("1" if version < "2.24" else None)

@@ -14,7 +14,7 @@ COLLECTIVES = ("all_reduce", "all_gather", "broadcast")
 
 
 class Call(NamedTuple):
-    """Its arrays are filled with its `number`, which is unique in the program."""
+    """Its arrays are filled with its `number`, which grows from each call to the next."""
 
     number: int
     kind: str
@@ -42,11 +42,11 @@ class Route:
 class Opening:
     """One opening of a channel, or the communicator itself."""
 
-    def __init__(self, size, outcomes):
+    def __init__(self, size, outcomes, heirs):
         self.places = [[] for _ in range(size)]
         self.routes = collections.defaultdict(Route)
         self.closed = set()
-        self._outcomes = outcomes
+        self._outcomes, self._heirs = outcomes, heirs
 
     def issue(self, rank, calls):
         if collectives := [call for call in calls if call.kind in COLLECTIVES]:
@@ -58,6 +58,7 @@ class Opening:
                 route = self.routes[call.peer, rank]
                 if route.handed_on:
                     self._outcomes[call.number] = route.handed_on.pop(0)
+                    self._heirs.add(call)
                 else:
                     route.receives.append(call)
         self._settle()
@@ -112,8 +113,9 @@ class Program:
 
     def __init__(self, seed, size, length):
         self.actions, self.outcomes = [], {}
+        self.heirs = set()  # the receives that get a message from a cancelled one
         self._seed, self._size, self._dice = seed, size, random.Random(seed)
-        self._openings = collections.defaultdict(lambda: Opening(size, self.outcomes))
+        self._openings = collections.defaultdict(lambda: Opening(size, self.outcomes, self.heirs))
         self._times_closed = collections.Counter()
         self._open = [[None] for _ in range(size)]
         self._cancellable = collections.defaultdict(list)
@@ -182,7 +184,7 @@ class Program:
             for _ in range({"collective": 0, "group": 3}.get(what, 1)):
                 kind, peer = dice.choice(["send", "recv"]), dice.randrange(self._size)
                 calls.insert(dice.randint(0, len(calls)), self._half(rank, key, kind, peer))
-            self._add(rank, "issue", key, calls)
+            self._add(rank, "issue", key, [c._replace(number=next(self._numbers)) for c in calls])
 
     def _wind_up(self):
         """Leave nothing pending, and collect every message that was handed on."""

@@ -4,7 +4,14 @@ import anyio
 import numpy as np
 
 import aiocoll
-from tests.contract.checks import PATIENCE, assert_equal, assert_same, cancel_unstarted, during
+from tests.contract.checks import (
+    PATIENCE,
+    assert_equal,
+    assert_same,
+    cancel_unstarted,
+    during,
+    until,
+)
 from tests.contract.model import Program
 
 
@@ -35,6 +42,12 @@ async def _perform(comm, action, scopes, works):
                 works.update({call: _issue(group, call) for call in calls})
 
 
+async def _settle_heirs(program, works, but):
+    """Until it is done, a receive may yet take an earlier message that is handed on."""
+    heirs = [work for call, work in works.items() if call in program.heirs and call != but]
+    await until(lambda: all(work.done() for work in heirs))
+
+
 async def _check(work, call, expected):
     with during(call), anyio.fail_after(PATIENCE):
         try:
@@ -58,6 +71,9 @@ async def check_programs(comm, seeds, length):
                     if action.what != "open" and actor != (actor := action.rank):
                         await lock_step.barrier()
                     if action.rank == comm.rank:
+                        if action.what == "cancel":
+                            await _settle_heirs(program, works, but=action.argument)
                         await _perform(comm, action, scopes, works)
                 for call, work in works.items():
                     await _check(work, call, program.outcomes[call.number])
+                await lock_step.barrier()

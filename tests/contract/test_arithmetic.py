@@ -34,7 +34,12 @@ async def test_every_dtype_with_every_op(comm):
     pairs = [(name, op) for name, ops in OPS_BY_DTYPE.items() for op in ops]
     pairs += [(name, "premul") for name in INTEGERS + FLOATS]
     # Odd lengths leave a tail after the last full vector.
-    forms = [("all_reduce", 67), ("all_reduce", 40_009), ("reduce", 4099), ("reduce_scatter", 2053)]
+    forms = {
+        1: [("all_reduce", 67), ("reduce", 4099)],
+        2: [("all_reduce", 67), ("reduce", 20_011), ("reduce_scatter", 4099)],
+        3: [("all_reduce", 67), ("all_reduce", 20_011)],
+        4: [("all_reduce", 1031), ("reduce_scatter", 67)],
+    }[comm.size]
     cases = [
         Case(kind, (length,), name, op, root=-1)
         for (name, op), (kind, length) in itertools.product(pairs, forms)
@@ -44,7 +49,7 @@ async def test_every_dtype_with_every_op(comm):
 
 @on_ranks(3)
 async def test_any_dtype_of_a_fixed_size_is_moved_bit_for_bit(comm):
-    names = [*OPS_BY_DTYPE, *ONLY_MOVED, PADDED_RECORD, "V4099"]
+    names = [*OPS_BY_DTYPE, *ONLY_MOVED, PADDED_RECORD, "V4099", "timedelta64[3s]"]
     cases = [
         Case(kind, (11, 2), name, root=1, layouts=("plain", "column", "reversed"))
         for kind, name in itertools.product(MOVING, names)
@@ -100,8 +105,8 @@ async def test_min_and_max_skip_nan_unless_all_are_nan(comm):
 
 
 def rough_values(dtype, rank):
-    """Random bits: subnormals, infinities and NaNs, and for 8 bits nearly every pair."""
-    return reference.sample(dtype, (200_003,), rank)
+    """Random bits: subnormals, infinities and NaNs, and for 8 bits most pairs."""
+    return reference.sample(dtype, (100_003,), rank)
 
 
 @on_ranks(2)

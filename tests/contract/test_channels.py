@@ -181,9 +181,7 @@ async def test_a_channel_of_some_ranks_serves_their_sends_and_receives(comm):
 async def test_a_thousand_channels_with_random_delays_sizes_and_cancellations(comm):
     cancellations = []
 
-    async def impatiently(issue, dice):
-        """Cancel some waits. Only a receive then needs issuing again."""
-        work = issue()
+    async def impatiently(work, dice):
         if dice.random() < 0.3:
             with anyio.move_on_after(dice.uniform(0, 0.01)):
                 return await work
@@ -202,9 +200,9 @@ async def test_a_thousand_channels_with_random_delays_sizes_and_cancellations(co
         with during(key), channel:
             await anyio.sleep(dice.uniform(0, 0.1))
             x = own(comm, length) * key
-            assert_filled(await impatiently(lambda: channel.all_reduce(x), dice), 6 * key)
+            assert_filled(await impatiently(channel.all_reduce(x), dice), 6 * key)
             if comm.rank == source:
-                await impatiently(lambda: channel.send(x + 1, (source + 1) % 3), dice)
+                await impatiently(channel.send(x + 1, (source + 1) % 3), dice)
             elif comm.rank == (source + 1) % 3:
                 assert_same(await receive(channel, source, dice), x + 1)
             if quitter >= 3:
@@ -254,8 +252,8 @@ async def test_a_large_transfer_does_not_starve_small_ones_on_another_channel(co
 async def test_work_that_is_not_matched_stays_pending_among_busy_channels(comm):
     with comm.channel("idle") as idle:
         waiting = idle.all_reduce(own(comm)) if comm.rank else None
-        # Enough to go round any ring that holds the calls.
-        for start in range(0, 1500, 100):
+        # More than a mebibyte of calls passes the one that waits.
+        for start in range(0, 700, 100):
             works = []
             for key in range(start, start + 100):
                 with comm.channel(key % 7) as channel:

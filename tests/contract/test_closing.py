@@ -4,14 +4,18 @@ import asyncio
 import itertools
 import os
 import signal
+import subprocess
+import sys
 
 import anyio
 import numpy as np
 import pytest
 
 import aiocoll
+from tests import standins
 from tests.contract.checks import (
     MIB,
+    PATIENCE,
     assert_equal,
     assert_filled,
     assert_pending,
@@ -23,7 +27,7 @@ from tests.contract.checks import (
     own,
     raises,
 )
-from tests.harness import ALL_LOOPS, on_ranks
+from tests.harness import ALL_LOOPS, backends, on_ranks
 
 
 async def assert_refuses_everything(comm, channel, *words):
@@ -324,3 +328,24 @@ async def test_shared_memory_has_no_name_that_could_outlive_the_ranks_or_fill_de
     with open("/proc/self/net/unix") as sockets:
         names = [each[7:] for each in map(str.split, sockets) if each[6] in inodes]
     assert all(name.startswith("@") for each in names for name in each[:1]), names
+
+
+@pytest.mark.parametrize("backend", backends())
+def test_a_program_that_never_closes_still_exits(backend):
+    script = """if True:
+        import numpy, aiocoll
+        first, second = aiocoll.connect_all([0, 1], peer_timeout=1).wait()
+        first.recv(1), first.barrier(), second.send_object([numpy.ones(9)], 1)
+        for comm in (first, second):
+            comm.channel("a").all_reduce(numpy.ones(2**22))
+        print("the end")
+    """
+    variables = standins.environment() if backend == "nccl" else {}
+    run = subprocess.run(
+        [sys.executable, "-c", script],
+        env=os.environ | variables | {"AIOCOLL_BACKEND": backend},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert (run.returncode, run.stdout) == (0, "the end\n"), run.stderr

@@ -1,5 +1,7 @@
 """Connecting: in each manner, without blocking the loop, and with a clear error if it cannot."""
 
+import contextlib
+import gc
 import os
 import socket
 
@@ -21,6 +23,7 @@ from tests.contract.checks import (
     until,
 )
 from tests.harness import ALL_LOOPS, backends, pool_for
+from tests.harness.worker import holdings
 from tests.standins import control
 
 
@@ -39,11 +42,14 @@ async def connect_in_every_manner(rank):
         await assert_works(comm)
     with aiocoll.connect() as comm:
         assert_filled(comm.all_reduce(own(comm)).wait(), 3)
-    comm = await aiocoll.connect("{}:{}".format(*launcher_address()), rank=1 - rank, size=2)
-    assert_equal((comm.rank, comm.size, comm.backend), (1 - rank, 2, os.environ["AIOCOLL_BACKEND"]))
     async with aiocoll.connect(size=1) as alone:
         assert_equal((alone.rank, alone.size), (0, 1))
         await assert_works(alone)
+    address = "{}:{}".format(*launcher_address())
+    os.environ.update(RANK="7", WORLD_SIZE="9", MASTER_PORT="0")
+    comm = await aiocoll.connect(address, rank=rank, size=2)
+    assert_equal((comm.rank, comm.size, comm.address), (rank, 2, address))
+    assert_equal(comm.backend, os.environ["AIOCOLL_BACKEND"])
     await assert_works(comm)
     await comm.aclose()
 
@@ -178,7 +184,9 @@ def test_a_bad_variable_is_named(monkeypatch):
             aiocoll.connect(size=1)
 
 
-def error_of_connect(rank, arguments):
+async def error_of_connect(rank, arguments, folder):
+    # Rank 0 waits only a moment to tell those who are still starting.
+    await meet_by_files(folder, rank, len(arguments))
     with pytest.raises(aiocoll.AiocollError) as caught, aiocoll.connect(**arguments[rank]):
         pass
     return caught.value
@@ -193,30 +201,32 @@ def error_of_connect(rank, arguments):
     ],
     ids=["a duplicate rank", "orderings", "sizes"],
 )
-def test_every_rank_of_a_bad_launch_is_told_the_cause(any_ranks, arguments, words):
-    for error in any_ranks.run(error_of_connect, len(arguments), arguments, connect=False):
+def test_every_rank_of_a_bad_launch_is_told_the_cause(any_ranks, arguments, words, tmp_path):
+    for error in any_ranks.run(
+        error_of_connect, len(arguments), arguments, tmp_path, connect=False
+    ):
         with raises(aiocoll.MismatchError, *words):
             raise error
 
 
 @pytest.mark.skipif("nccl" not in backends(), reason="needs two backends that both work")
-def test_ranks_that_name_different_backends_are_told():
+def test_ranks_that_name_different_backends_are_told(tmp_path):
     arguments = [{"backend": "shm"}, {"backend": "nccl"}]
-    for error in pool_for("nccl").run(error_of_connect, 2, arguments, connect=False):
+    for error in pool_for("nccl").run(error_of_connect, 2, arguments, tmp_path, connect=False):
         with raises(aiocoll.MismatchError, "shm", "nccl", "rank 1"):
             raise error
 
 
-def test_a_rank_that_never_comes_is_named(any_ranks):
+def test_a_rank_that_never_comes_is_named(any_ranks, tmp_path):
     # The second to give up is told by the first.
     arguments = [{"size": 4, "rank": 0, "connect_timeout": 1}, {"size": 4, "rank": 2}]
-    for error in any_ranks.run(error_of_connect, 2, arguments, connect=False):
+    for error in any_ranks.run(error_of_connect, 2, arguments, tmp_path, connect=False):
         with raises(aiocoll.OperationTimeoutError, "1, 3"):
             raise error
         assert list(error.missing) == [1, 3]
 
     arguments = [{"size": 2, "rank": 1, "connect_timeout": 0.05}]
-    (error,) = any_ranks.run(error_of_connect, 1, arguments, connect=False)
+    (error,) = any_ranks.run(error_of_connect, 1, arguments, tmp_path, connect=False)
     with raises(TimeoutError, "rank 0", "127.0.0.1"):
         raise error
     assert list(error.missing) == [0]
@@ -257,3 +267,27 @@ def ask_for_a_gpu_that_is_not_there(rank):
 
 def test_a_named_backend_never_falls_back_but_auto_does_on_all_ranks_alike(ranks):
     assert ranks.run(ask_for_a_gpu_that_is_not_there, 2, connect=False) == ["shm", "shm"]
+
+
+def holds_nothing():
+    gc.collect()
+    return not holdings()
+
+
+def connect_over_and_over(rank):
+    def descriptors_after(times):
+        for time in range(times):
+            with contextlib.suppress(KeyError, aiocoll.PeerLostError), aiocoll.connect() as comm:
+                comm.all_gather_object(comm.empty(1, int).wait()).wait()
+                if time % 2:
+                    comm.barrier().wait()
+                    raise KeyError
+        del comm
+        block_until(holds_nothing)
+        return len(os.listdir("/proc/self/fd"))
+
+    assert_equal(descriptors_after(2), descriptors_after(6))
+
+
+def test_connecting_over_and_over_uses_up_no_descriptors(ranks):
+    ranks.run(connect_over_and_over, 2, connect=False)

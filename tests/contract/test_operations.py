@@ -164,3 +164,11 @@ async def test_a_communicator_describes_itself(comm):
     host, _, port = comm.address.rpartition(":")
     assert host == "127.0.0.1" and port.isdigit(), comm.address
     assert_filled(await comm.all_reduce(own(comm)), triangle(comm.size))
+
+
+@on_ranks(2)
+async def test_items_of_no_size_and_axes_too_long_to_fill(comm):
+    for x in (np.empty((2, 3), "V0"), np.empty(2, []), np.empty((2, 0, 2**40), np.int8)):
+        results = [await comm.broadcast(x if comm.rank else None, root=1), await comm.all_to_all(x)]
+        results.append((await comm.all_gather(x))[:2])
+        assert_equal([(each.shape, each.dtype) for each in results], [(x.shape, x.dtype)] * 3)

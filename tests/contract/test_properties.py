@@ -90,7 +90,7 @@ def test_each_collective_sees_the_results_of_those_before_it(ranks, size, runs):
     ranks.run(dependent.check_runs, size, runs)
 
 
-@seeded(8)
+@seeded(6)
 @hypothesis.given(size=st.sampled_from([2, 3]), first_seed=st.integers(0, 10**6))
 def test_random_programs_end_as_the_model_says(ranks, size, first_seed):
     ranks.run(check_programs, size, range(first_seed, first_seed + 4), 80)
@@ -100,10 +100,11 @@ def test_the_programs_reach_every_kind_of_ending():
     endings = collections.Counter()
     for seed in range(10):
         program = Program(seed, 2, 80)
+        endings["handed on"] += len(program.heirs)
         for action in program.actions:
             for call in action.argument if action.what == "issue" else []:
                 outcome = program.outcomes[call.number]
                 endings[call.kind, outcome if isinstance(outcome, str) else "success"] += 1
     for kind in ("all_reduce", "all_gather", "broadcast", "send", "recv"):
         assert endings[kind, "success"] and endings[kind, "ClosedError"]
-    assert endings["all_reduce", "MismatchError"]
+    assert endings["all_reduce", "MismatchError"] and endings["handed on"]

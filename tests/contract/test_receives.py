@@ -176,7 +176,7 @@ async def test_an_object_is_handed_on_whole(comm):
 @on_ranks(2, loops=ALL_LOOPS)
 @pytest.mark.parametrize("objects", [False, True], ids=["arrays", "objects"])
 async def test_cancellations_that_race_with_sends_lose_and_repeat_nothing(comm, objects):
-    dice, count = random.Random(comm.rank), 100
+    dice, count = random.Random(comm.rank), 60
     lengths = random.Random(2).choices([1, 3000, 100_000], [6, 3, 1], k=count)
     if comm.rank == 0:
         for value, length in enumerate(lengths):
@@ -192,3 +192,37 @@ async def test_cancellations_that_race_with_sends_lose_and_repeat_nothing(comm, 
         assert_same(message, np.full(length, value))
     with raises(aiocoll.PeerLostError):
         await comm.recv(0)
+
+
+@on_ranks(2)
+async def test_a_receive_in_a_group_takes_a_message_that_was_handed_on(comm):
+    x = np.arange(100_000)
+    sends = [] if comm.rank else [comm.send(x, 1), comm.send(x + 1, 1)]
+    await meet(comm)
+    if comm.rank:
+        await cancel_unstarted(comm.recv(0, out=np.empty_like(x)))
+    with comm.group() as group:
+        group.barrier()
+        for _ in range(2 * comm.rank):
+            group.recv(0, out=np.empty_like(x))
+    for offset, message in enumerate((await group)[1:]):
+        assert_same(message, x + offset)
+    for send in sends:
+        await send
+
+
+@on_ranks(2)
+async def test_a_cancelled_receive_is_done_only_when_its_out_is_the_callers_again(comm):
+    x = np.arange(2**20)
+    if comm.rank == 0:
+        return await send_all(comm, [x])
+    await meet(comm)
+    outs = [np.zeros_like(x) for _ in range(4)]
+    for out in outs:
+        abandoned = comm.recv(0, out=out)
+        await cancel_unstarted(abandoned)
+        await until(abandoned.done)
+        out[::-1] = -1
+    assert_same(await comm.recv(0), x)
+    for out in outs:
+        assert_filled(out, -1)

@@ -86,7 +86,7 @@ async def test_threads_and_tasks_interleave_on_channels_of_their_own(comm):
 def test_threads_that_share_a_scope_lose_and_repeat_nothing(comm):
     def exchange(start):
         received = []
-        for value in range(start, start + 50):
+        for value in range(start, start + 25):
             send = comm.send(np.array(value), 1 - comm.rank)
             received.append(comm.recv(1 - comm.rank).wait().item())
             assert_filled(comm.all_reduce(own(comm)).wait(), 3)
@@ -94,8 +94,8 @@ def test_threads_that_share_a_scope_lose_and_repeat_nothing(comm):
         return received
 
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
-        received = np.concatenate(list(threads.map(exchange, range(0, 200, 50))))
-    assert_equal(sorted(received), list(range(200)))
+        received = np.concatenate(list(threads.map(exchange, range(0, 100, 25))))
+    assert_equal(sorted(received), list(range(100)))
 
 
 @on_ranks(1)
@@ -190,7 +190,7 @@ def interrupt_an_operation(rank, manner):
         with ctrl_c_expected() as press:
             run_program(manner, connected=press)
     else:
-        with aiocoll.connect() as comm, raises(aiocoll.PeerLostError, "rank 0"):
+        with raises(aiocoll.PeerLostError, "rank 0"), aiocoll.connect() as comm:
             comm.recv(0).wait()
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 import aiocoll
 from tests.contract.checks import (
+    PATIENCE,
     assert_equal,
     assert_filled,
     assert_works,
@@ -81,7 +82,7 @@ async def test_a_collective_that_times_out_ends_its_channel_on_every_rank(comm):
         await meet(comm)
         if comm.rank == 3:
             work = channel.all_reduce(x, timeout=0.01)
-        for failed in (receive, work or None):
+        for failed in (receive, work):
             with raises(aiocoll.OperationTimeoutError) as caught:
                 await (failed or channel.all_reduce(x))
         assert_equal(list(caught.value.missing), [0, 2])
@@ -123,7 +124,7 @@ async def test_the_timeout_of_connect_is_the_default_and_can_be_overridden(comm)
     with comm.channel("a") as channel:
         for scope in (comm, channel):
             with raises(aiocoll.OperationTimeoutError):
-                await scope.recv(1 - comm.rank)
+                await scope.recv(comm.rank)
     await anyio.sleep(0.05 * comm.rank)
     await comm.barrier(timeout=60)
 
@@ -160,3 +161,24 @@ async def test_sends_and_receives_that_race_their_timeouts_lose_and_repeat_nothi
         except aiocoll.OperationTimeoutError:
             continue
     assert_equal(await comm.all_gather_object(passed), [passed] * 2)
+
+
+@on_ranks(2)
+async def test_objects_and_groups_time_out_as_collectives_do(comm):
+    def in_a_group(channel):
+        with channel.group() as group:
+            group.all_reduce(own(comm))
+            group.barrier(timeout=0.005)
+        return group
+
+    calls = [
+        in_a_group,
+        lambda channel: channel.broadcast_object([own(comm)], timeout=0.005),
+        lambda channel: channel.all_gather_object([own(comm)], timeout=0.005),
+        lambda channel: channel.gather_object([own(comm)], root=1, timeout=0.005),
+    ]
+    for call in calls:
+        with comm.channel("a") as channel:
+            with raises(aiocoll.OperationTimeoutError, "rank 1"), anyio.fail_after(PATIENCE):
+                await (channel.recv(0) if comm.rank else call(channel))
+            await meet(comm)

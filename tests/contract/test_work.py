@@ -82,8 +82,23 @@ async def test_asyncio_takes_work_wherever_it_takes_a_coroutine(comm):
             assert_equal(await way(comm.all_gather_object(comm.rank)), [0, 1])
 
 
+@on_ranks(2, loops=("trio",))
+async def test_a_nursery_runs_work_and_cancels_it_before_its_first_step(comm):
+    import trio
+
+    x = own(comm, 100_000)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(comm.all_reduce, x)
+    assert_filled(x, 3)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(comm.recv, comm.rank)
+        nursery.cancel_scope.cancel()
+    comm.send(x, comm.rank)
+    assert_filled(await comm.recv(comm.rank, timeout=20), 3)
+
+
 @on_ranks(2, loops=ALL_LOOPS)
-async def test_task_groups_of_anyio_and_trio_run_work(comm):
+async def test_an_anyio_task_group_runs_work(comm):
     x = own(comm, 100_000)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(comm.all_reduce, x)
@@ -277,32 +292,74 @@ async def test_a_dropped_receive_still_fills_its_out(comm):
     await until(lambda: (out == 2 - comm.rank).all())
 
 
+def collected(messages):
+    """Work is known to be unawaited only once it has been freed."""
+    gc.collect()
+    return messages
+
+
 @on_ranks(2)
 async def test_a_failure_is_logged_if_and_only_if_nobody_saw_it(comm):
     def mismatch():
         return comm.all_reduce(own(comm, 1 + comm.rank))
 
-    def has_logged():
-        gc.collect()
-        return messages
-
     with logged() as messages:
         with raises(aiocoll.MismatchError):
             await mismatch()
         await assert_works(comm)
-        assert_equal(has_logged(), [])
+        assert_equal(collected(messages), [])
 
         mismatch()
-        await until(has_logged)
+        await until(lambda: collected(messages))
         assert "MismatchError" in messages.pop() and not messages, messages
 
         work = mismatch()
         await until(work.done)
         del work
-        await until(has_logged)
+        await until(lambda: collected(messages))
         assert "all_reduce" in messages.pop() and not messages, messages
 
         comm.recv(1 - comm.rank, timeout=0)
-        await until(has_logged)
+        await until(lambda: collected(messages))
         assert "OperationTimeoutError" in messages.pop() and not messages, messages
         await meet(comm)
+
+
+@on_ranks(2)
+async def test_a_failure_is_logged_after_a_cancelled_wait_and_for_groups_and_objects(comm):
+    async def after_a_cancelled_wait():
+        await cancel_unstarted(comm.all_reduce(own(comm, 1 + comm.rank)))
+
+    async def in_a_group():
+        with comm.group() as group:
+            group.all_reduce(own(comm, 1 + comm.rank))
+
+    async def with_an_object():
+        comm.broadcast_object([own(comm)], root=comm.rank)
+
+    for fail in (after_a_cancelled_wait, in_a_group, with_an_object):
+        with during(fail.__name__), logged() as messages:
+            await fail()
+            await until(lambda found=messages: collected(found))
+            assert len(messages) == 1 and "MismatchError" in messages[0], messages
+
+
+@on_ranks(1, loops=("asyncio", "trio"))
+async def test_waits_that_are_cancelled_over_and_over_leave_nothing_behind(comm):
+    async def give_up(times):
+        for _ in range(times):
+            for work in (send, None):
+                with anyio.move_on_after(1e-5):
+                    await (work or receives.recv(0))
+
+    def objects():
+        gc.collect()
+        return len(gc.get_objects())
+
+    send = comm.send(own(comm), 0)
+    with comm.channel("receives") as receives:
+        await give_up(10)
+        before = objects()
+        await give_up(200)
+        await until(lambda: objects() < before + 100)
+    assert_filled(await comm.recv(0), 1)

@@ -2,10 +2,11 @@
 
 from aiocoll._api.channel import Channel
 from aiocoll._api.communicator import Communicator, abort_all, aclose_all, close_all
-from aiocoll._api.connect import connect, connect_all
+from aiocoll._api.connect import connect, connect_all, join
 from aiocoll._api.group import Group
 from aiocoll._api.reductions import PreMulSum, ReduceOp
 from aiocoll._api.spawn import spawn
+from aiocoll._api.splitting import Mesh
 from aiocoll._api.work import Work
 from aiocoll._arrays.device_array import DeviceArray
 from aiocoll._errors import (
@@ -34,6 +35,7 @@ __all__ = [
     "DeviceArray",
     "Group",
     "LimitError",
+    "Mesh",
     "MismatchError",
     "NcclError",
     "OperationTimeoutError",
@@ -46,6 +48,7 @@ __all__ = [
     "close_all",
     "connect",
     "connect_all",
+    "join",
     "spawn",
 ]
 

@@ -18,7 +18,7 @@ from tests import standins
 
 PACKAGE = Path(aiocoll.__file__).parent
 PUBLIC_NAMES = {
-    *("connect", "connect_all", "spawn", "abort_all", "aclose_all", "close_all"),
+    *("connect", "connect_all", "join", "Mesh", "spawn", "abort_all", "aclose_all", "close_all"),
     *("Communicator", "Channel", "Group", "Work", "DeviceArray", "PreMulSum", "ReduceOp"),
     *("AiocollError", "PeerLostError", "OperationTimeoutError", "MismatchError", "ClosedError"),
     *("LimitError", "BackendUnavailableError", "BackendError", "NcclError", "CudaError"),

@@ -10,6 +10,7 @@ from aiocoll._api.group import Group
 from aiocoll._api.objects import ObjectOperations
 from aiocoll._api.request import Request
 from aiocoll._api.scope import Scope
+from aiocoll._backends.records import CLOSING, KEY_BYTES
 from aiocoll._control.settings import as_int
 from aiocoll._errors import LimitError, summarize
 
@@ -26,7 +27,7 @@ class Channel(ObjectOperations):
 
     def __init__(self, registry: "Channels", key: Key, scope: Scope) -> None:
         self._registry, self._key = registry, key
-        self._scope, self._plain = scope, registry.plain if scope.members is None else {}
+        self._scope, self._plain = scope, scope.runtime.plain if scope.members is None else {}
 
     @property
     def key(self) -> Key:
@@ -65,8 +66,7 @@ class Channel(ObjectOperations):
 class Channels:
     """The channels that are open on one communicator."""
 
-    def __init__(self, root: Scope, plain: dict[tuple[object, ...], bytes]) -> None:
-        self.plain = plain
+    def __init__(self, root: Scope) -> None:
         self._root = root
         self._open: dict[Key, Channel] = {}
         self._lock = threading.RLock()
@@ -80,10 +80,13 @@ class Channels:
             raise TypeError(f"channel: key must be a str or an int, not {key!r}") from None
         members = None if ranks is None else _members(request, ranks)
         text = f"s{key}" if isinstance(key, str) else f"i{key:x}"
-        digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
+        digest = hashlib.blake2b(
+            text.encode(errors="surrogatepass"), digest_size=KEY_BYTES
+        ).digest()
         scope = Scope(request.runtime, digest, members, f" on channel {text[1:][:200]!r}")
         if isinstance(key, int) and key.bit_length() <= 512:
             scope.where = f" on channel {key}"
+        scope.key, scope.parent = key, self._root
         with self._lock:
             if key in self._open:
                 raise ValueError(f"channel: key {key!r} is open already on this rank")
@@ -106,7 +109,7 @@ class Channels:
         for channel in channels.values():
             channel._scope.closed = True
             if announce:
-                channel._scope.close("it closed the communicator")
+                channel._scope.close(CLOSING)
 
 
 def _members(request: Request, ranks: Iterable[int]) -> list[int] | None:

@@ -1,10 +1,12 @@
 """Which backend to use. Every rank decides alike, from what all of them said."""
 
+import importlib.util
 import logging
 from collections import defaultdict
 from collections.abc import Callable
 
 from aiocoll._backends.nccl import cuda, probe
+from aiocoll._control.formation import spans_hosts
 from aiocoll._control.messages import Contact, Wishes
 from aiocoll._control.settings import Settings
 from aiocoll._errors import AiocollError, BackendUnavailableError, MismatchError, name_ranks
@@ -19,7 +21,11 @@ class Survey:
         self.gpu: probe.Gpu | None = None
         self.error: AiocollError | None = None  # why the backend that was named cannot be used
         self.passed_over = False
-        obstacles = {"gloo": "this release has no Gloo backend"}
+        obstacles = {}
+        if importlib.util.find_spec("torch") is None:
+            obstacles["gloo"] = "PyTorch is not installed: `pip install 'aiocoll[gloo]'`"
+            if settings.backend == "gloo":
+                self.error = BackendUnavailableError(f"gloo cannot be used: {obstacles['gloo']}")
         if settings.backend in ("auto", "nccl"):
             try:
                 self.gpu = probe.find_gpu(settings.device, settings.local_rank)
@@ -53,10 +59,10 @@ def _require_agreement(argument: str, groups: dict[object, list[int]]) -> None:
         raise MismatchError(f"connect: the ranks disagree on {argument}: {'; '.join(sides)}")
 
 
-def _obstacle(backend: str, members: list[Contact]) -> str | None:
+def obstacle_to(backend: str, members: list[Contact]) -> str | None:
     if reasons := _ranks_by(members, lambda member: member.wishes.obstacles.get(backend)):
         return "; ".join(f"on {name_ranks(ranks)}, {reason}" for reason, ranks in reasons.items())
-    if len({member.host for member in members}) > 1:
+    if backend == "shm" and spans_hosts(members):
         return "the ranks are on several hosts, or in containers that cannot share memory"
     if backend == "nccl":
         for ranks in _ranks_by(members, lambda member: member.wishes.gpu).values():
@@ -72,7 +78,7 @@ def choose_backend(members: list[Contact], survey: Survey) -> str:
     _require_agreement("backend", named)
     obstacles = {}
     for backend in [str(name) for name in named] or _PREFERENCE:
-        if (obstacle := _obstacle(backend, members)) is not None:
+        if (obstacle := obstacle_to(backend, members)) is not None:
             obstacles[backend] = obstacle
             continue
         if "nccl" in obstacles and survey.passed_over:

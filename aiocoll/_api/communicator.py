@@ -1,10 +1,12 @@
 """The communicator: one rank's end of a set of connected ranks."""
 
 import math
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from aiocoll._api import insight, recovery, splitting
 from aiocoll._api.channel import Channel, Channels, Key
 from aiocoll._api.group import Group
 from aiocoll._api.objects import ObjectOperations
@@ -33,10 +35,14 @@ _MOST_AXES = 64
 class Communicator(ObjectOperations):
     """Made by `connect`. Any thread may use it."""
 
-    def __init__(self, runtime: Runtime, job: "Job") -> None:
+    def __init__(self, runtime: Runtime, job: "Job", parent_ranks: Sequence[int | None]) -> None:
         self._runtime, self._job = runtime, job
-        self._scope, self._plain = Scope(runtime), {}
-        self._channels = Channels(self._scope, self._plain)
+        self._parent_ranks = list(parent_ranks) or [None] * runtime.size
+        self._scope, self._plain = Scope(runtime), runtime.plain
+        self._shrinking: Promise[Communicator] | None = None
+        # Channels and work hold the scope too, so by then nobody can use the communicator.
+        weakref.finalize(self._scope, runtime.close).atexit = False
+        self._channels = Channels(self._scope)
 
     @property
     def rank(self) -> int:
@@ -58,8 +64,13 @@ class Communicator(ObjectOperations):
 
     @property
     def address(self) -> str | None:
-        """Where the ranks met, as `host:port`. None if they met through a unique id."""
-        return self._job.address and str(self._job.address)
+        """Where rank 0 listens, for `join` and `aiocoll inspect`. None after a unique id."""
+        return self._runtime.plan.address or None
+
+    @property
+    def parent_ranks(self) -> list[int | None]:
+        """For each rank, its rank in the communicator that this came from, or None if it is new."""
+        return list(self._parent_ranks)
 
     def __repr__(self) -> str:
         state = ", closed" * self._runtime.closing
@@ -75,6 +86,49 @@ class Communicator(ObjectOperations):
         Every rank opens it or, for sends and receives alone, just those in `ranks`.
         """
         return self._channels.open(key, ranks)
+
+    # ---- Derived communicators ----
+
+    def split(
+        self, color: int | None, key: int = 0, *, timeout: float | None = None
+    ) -> "Work[Communicator | None]":
+        """Make a communicator of the ranks that pass the same `color`. This is a collective.
+
+        Its ranks are ordered by `key`, then as they are here. With None this rank stays out. It
+        ends when this communicator does.
+        """
+        return splitting.split(self, color, key, timeout)
+
+    def mesh(self, /, **axes: int) -> "Work[splitting.Mesh]":
+        """Lay the ranks out row-major, as in `mesh(dp=2, tp=-1)`. This is a collective."""
+        return splitting.mesh(self, axes)
+
+    def shrink(self, *, lost: Iterable[int] = ()) -> "Work[Communicator]":
+        """Make a communicator of the ranks that remain, in their old order, and close this one.
+
+        Every rank that remains must call it, or close. Where some are only silent it takes a
+        majority, or exactly half with the lowest rank; `lost` vouches that those ranks are dead.
+        Without that many, or on a rank that the others left out, it raises `PeerLostError`.
+        """
+        return recovery.shrink(self, lost)
+
+    def grow(self, n: int, *, timeout: float | None = None) -> "Work[Communicator]":
+        """Make a communicator of these ranks and `n` that call `join`. This is a collective.
+
+        The newcomers get the highest ranks. This communicator goes on working, meanwhile and
+        afterwards. `timeout` also limits the wait for the newcomers.
+        """
+        return recovery.grow(self, n, timeout)
+
+    # ---- Seeing inside ----
+
+    def pending(self) -> list[insight.Pending]:
+        """Return this rank's unfinished operations, oldest first."""
+        return insight.pending(self._runtime)
+
+    def stats(self) -> dict[str, insight.Stats]:
+        """Return counts, bytes and latencies of this rank's finished operations, by kind."""
+        return insight.stats(self._runtime)
 
     # ---- Memory ----
 

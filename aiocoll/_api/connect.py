@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from types import TracebackType
 from typing import Any, TypeVar
 
+from aiocoll._api import meeting
 from aiocoll._api.communicator import (
     PATIENCE_WHILE_UNWINDING,
     Communicator,
@@ -109,7 +110,7 @@ class Connecting(Work[T]):
 
     def _family(self) -> list[Communicator]:
         first = [attempt._conclusion() for attempt in self._attempts]
-        return list(dict.fromkeys([*first, *(c for job in self._jobs for c in job.communicators)]))
+        return list(dict.fromkeys([*first, *(c for job in self._jobs for c in job.close_down())]))
 
     def __enter__(self) -> T:
         return self.wait()
@@ -118,6 +119,9 @@ class Connecting(Work[T]):
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         leave_block(self._family(), error)
+        for job in self._jobs:
+            if not job.forked:
+                block_on(job.agent.stopped, PATIENCE_WHILE_UNWINDING)
 
     async def __aenter__(self) -> T:
         return await self
@@ -126,6 +130,9 @@ class Connecting(Work[T]):
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         await aleave_block(self._family(), error)
+        for job in self._jobs:
+            if not (job.forked or job.agent.stopped.is_set() or isinstance(error, GeneratorExit)):
+                await wait_while_unwinding(job.agent.stopped, PATIENCE_WHILE_UNWINDING)
 
 
 def reserve_port() -> tuple[socket.socket, Address]:
@@ -166,6 +173,8 @@ def connect(
     connect_timeout: float = 300,
     peer_timeout: float = 30,
     stall_timeout: float = 600,
+    store: Any = None,
+    interface: str | None = None,
     nccl_config: Mapping[str, int | str] | None = None,
 ) -> Connecting[Communicator]:
     """Meet the other ranks at `address`, which is `host:port`. Defaults come from the launcher.
@@ -183,10 +192,46 @@ def connect(
         connect_timeout=connect_timeout,
         peer_timeout=peer_timeout,
         stall_timeout=stall_timeout,
+        interface=interface,
         nccl_config=nccl_config,
     )
-    settings = Settings(**options.find_place(address, rank, size), **checked)
-    return Connecting([settings], Job.meet, _only)
+    settings = Settings(**options.find_place(address, rank, size, store), **checked)
+    return Connecting([settings], meeting.at_address, _only)
+
+
+def join(
+    address: str | None = None,
+    *,
+    device: int | None = None,
+    token: str | None = None,
+    timeout: float | None = None,
+    connect_timeout: float = 300,
+    peer_timeout: float = 30,
+    stall_timeout: float = 600,
+    interface: str | None = None,
+    nccl_config: Mapping[str, int | str] | None = None,
+) -> Connecting[Communicator]:
+    """Become a rank of the job at `address`, once its ranks call `grow`. Use it as `connect`.
+
+    The backend and the ordering are the job's.
+    """
+    checked = check_options(
+        device=device,
+        token=token,
+        timeout=timeout,
+        connect_timeout=connect_timeout,
+        peer_timeout=peer_timeout,
+        stall_timeout=stall_timeout,
+        interface=interface,
+        nccl_config=nccl_config,
+    )
+    place = options.launcher_address() if address is None else options.parse_address(address)
+    if place is None:
+        raise ValueError(
+            "join needs the job's address: pass it, or set MASTER_ADDR and MASTER_PORT"
+        )
+    settings = Settings(address=place, local_rank=options.local_rank(0), **checked)
+    return Connecting([settings], meeting.as_newcomer, _only)
 
 
 def connect_all(
@@ -227,7 +272,7 @@ def connect_all(
         )
         for rank, device in enumerate(devices)
     ]
-    return Connecting(ranks, Job.meet, list, reserves_port=True)
+    return Connecting(ranks, meeting.at_address, list, reserves_port=True)
 
 
 def connect_by_id(
@@ -263,4 +308,4 @@ def connect_by_id(
         nccl_config=nccl_config,
     )
     settings = Settings(rank=rank, size=size, local_rank=options.local_rank(rank), **checked)
-    return Connecting([settings], lambda job: job.meet_by_id(identity), _only)
+    return Connecting([settings], lambda job: meeting.by_unique_id(job, identity), _only)

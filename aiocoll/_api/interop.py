@@ -22,7 +22,7 @@ class Loan:
 
         def recipe() -> Recipe[None]:
             try:
-                granted.succeed((yield in_thread(self._backend.take_handle)))
+                granted.succeed((yield in_thread(self._backend.lend_handle)))
             except Exception as error:
                 return granted.fail(error)
             yield self._returned

@@ -1,61 +1,86 @@
 """All that one `connect` gave this rank: an agent, and the communicators that it has formed."""
 
 import asyncio
-import dataclasses
+import contextlib
+import os
 import threading
 import types
-from collections.abc import Callable, Coroutine
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from aiocoll._api.choice import Survey, choose_backend
+import msgspec
+
+from aiocoll._api import insight
+from aiocoll._api.choice import Survey
 from aiocoll._api.communicator import Communicator
 from aiocoll._api.procedure import Promise
+from aiocoll._backends.gloo.backend import GlooBackend
 from aiocoll._backends.nccl import library
 from aiocoll._backends.nccl.backend import NcclBackend
 from aiocoll._backends.protocol import Backend
-from aiocoll._backends.runtime import Runtime
+from aiocoll._backends.runtime import Runtime, Team
 from aiocoll._backends.shm.backend import ShmBackend
-from aiocoll._control import formation, rendezvous
+from aiocoll._control import formation, noticeboard
 from aiocoll._control.agent import Agent, in_thread
+from aiocoll._control.council import Council
 from aiocoll._control.door import Door
+from aiocoll._control.lobby import Lobby
 from aiocoll._control.messages import Plan
-from aiocoll._control.seat import Seat, Table
-from aiocoll._control.settings import Address, Settings
-from aiocoll._errors import AiocollError, ClosedError, summarize
+from aiocoll._control.seat import Seat
+from aiocoll._control.settings import Settings
+from aiocoll._errors import ClosedError, summarize
 from aiocoll._native.constants import Poll
 from aiocoll._wakeup import Flag, wait_for
 
 T = TypeVar("T")
 
-# A rank that cannot use the backend that it named tries this long to tell the others.
-_PATIENCE_WITH_BAD_NEWS = 2.0
-
 
 @types.coroutine
-def _until(flag: Flag) -> Any:
+def until(flag: Flag) -> Any:
     yield from wait_for(flag, Poll.PENDING)
 
 
 class Job:
     """Its coroutines run on the agent's thread, which stops when nothing holds the job."""
 
+    survey: Survey
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.address: Address | None = None
-        self.communicators: list[Communicator] = []
         self.agent = Agent(settings.token)
+        self.door: Door | None = None
+        self.runtimes: dict[Runtime, str] = {}  # with how each came about
+        self._communicators: weakref.WeakSet[Communicator] = weakref.WeakSet()
+        self._pid = os.getpid()
         self._holds = 0
-        self._lock = threading.Lock()
+        self._is_over = False
+        self._lock = threading.RLock()
         self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    async def start(self) -> Survey:
+        self.survey = await in_thread(Survey, self.settings)
+        self.agent.introduce(self.survey.wishes)
+        self.council, self.lobby = Council(self.agent), Lobby(self.agent)
+        self._noticeboards = noticeboard.Noticeboards(self.agent)
+        insight.answer_inspections(self)
+        return self.survey
 
     def _hold(self) -> None:
         with self._lock:
+            if self._is_over:
+                raise ClosedError("the communicator is closed")
             self._holds += 1
 
     def _let_go(self, then: Callable[[], object] = lambda: None) -> None:
         with self._lock:
             self._holds -= 1
             is_last = not self._holds
+            self._is_over |= is_last
         if is_last:
             self.agent.after_stopping.append(then)
             self.agent.stop()
@@ -85,107 +110,143 @@ class Job:
         self.agent.call(begin)
         return promise
 
+    def _cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
     def cancel(self, reason: str) -> None:
         """From any thread: stop connecting, and abort whatever has been connected."""
 
         def cancel() -> None:
-            for task in self._tasks:
-                task.cancel()
-            for communicator in self.communicators.copy():
-                communicator.abort(reason)
+            self._cancel_tasks()
+            for runtime in self.runtimes.copy():
+                runtime.abort(reason)
 
         self.agent.call(cancel)
 
-    async def meet(self) -> Communicator:
-        """Meet the other ranks at the address."""
-        self._survey = survey = await in_thread(Survey, self.settings)
-        self.agent.introduce(survey.wishes)
-        settings = self.settings
-        if survey.error:
-            patience = min(settings.connect_timeout, _PATIENCE_WITH_BAD_NEWS)
-            settings = dataclasses.replace(settings, connect_timeout=patience)
-        try:
-            plan = await self._gather(settings)
-            backend = choose_backend(plan.members, survey)
-        except AiocollError:
-            if not survey.error:
-                raise
-        if survey.error:
-            # The others learn why from the plan, which the agent has yet to send them.
-            await asyncio.sleep(0.05)
-            raise survey.error
-        return await self.form(plan, settings.rank, backend)
+    def close_down(self) -> list[Communicator]:
+        """From any thread: form no more communicators, and return those to be closed."""
+        if self.forked:
+            return []
+        with self._lock:
+            self._is_over = True
+            self.agent.call(self._cancel_tasks)
+            return list(self._communicators)
 
-    async def _gather(self, settings: Settings) -> Plan:
-        self.address = settings.address
-        if settings.rank:
-            return await rendezvous.Guest(self.agent, settings).gather()
-        door = await Door.open(self.agent, settings.address)
-        self.address = door.address
-        plan = await rendezvous.Host(self.agent, settings).gather()
-        door.may_be_taken_over = True
-        return plan
-
-    async def meet_by_id(self, unique_id: bytes) -> Communicator:
-        """With no address there is no shared log, so this rank keeps one of its own."""
-        self._survey = survey = await in_thread(Survey, self.settings)
-        if survey.error:
-            raise survey.error
-        table = Table(1, with_slots=False)
+    async def unless(self, task: Coroutine[Any, Any, T], sign: Awaitable[Exception]) -> T:
+        """Run `task`, but cancel it and raise the error that `sign` gives, if that comes first."""
+        running, watching = self.agent.spawn(task), asyncio.ensure_future(sign)
+        both: list[asyncio.Future[Any]] = [running, watching]
         try:
-            seat = table.seat(0)
+            await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            table.close()
-        seat.rank, seat.size, seat.parcel = self.settings.rank, self.settings.size, unique_id
-        return await self._open(self._start(seat, "nccl"))
+            running.cancel()
+            watching.cancel()
+            await asyncio.wait(both)
+        if running.cancelled():
+            raise watching.result()
+        return running.result()
 
-    async def form(self, plan: Plan, rank: int, backend: str) -> Communicator:
-        async def make_parcel() -> bytes:
-            return await in_thread(library.unique_id) if backend == "nccl" else b""
+    async def end_of(self, runtime: Runtime, name: str) -> Exception:
+        await until(runtime.ends)
+        return runtime.ending() or ClosedError(f"{name}: the communicator was closed meanwhile")
+
+    # ---- Forming communicators ----
+
+    async def form(
+        self,
+        plan: Plan,
+        rank: int,
+        origin: str,
+        parent_ranks: Sequence[int | None] = (),
+        parent: Runtime | None = None,
+        find_address: Callable[[], Awaitable[str]] | None = None,
+    ) -> Communicator:
+        """`parent` is what it is split from. The leader calls `find_address`, if there is one."""
+
+        async def make_parcel() -> tuple[bytes, str]:
+            address = await find_address() if find_address else plan.address
+            return await in_thread(library.unique_id) if plan.backend == "nccl" else b"", address
 
         runtime = None
+        board = noticeboard.Reader(self.agent, plan)
+        forming = formation.take_seat(
+            self.agent,
+            plan,
+            rank,
+            with_slots=plan.backend == "shm",
+            make_parcel=make_parcel,
+            patience=self.settings.connect_timeout,
+        )
         try:
-            async with formation.take_seat(
-                self.agent,
-                plan,
-                rank,
-                with_slots=backend == "shm",
-                make_parcel=make_parcel,
-                patience=self.settings.connect_timeout,
-            ) as seat:
-                runtime = self._start(seat, backend)
+            with self._noticeboards.put_up(plan):
+                async with contextlib.aclosing(board), forming as seat:
+                    settled = msgspec.structs.replace(plan, address=seat.address)
+                    backend = self._backend_for(plan, rank, board)
+                    runtime = self.start_runtime(
+                        seat, backend, settled, origin, parent, parent_ranks
+                    )
+                    await self.until_open(runtime)
+            runtime.engine.start_watching()
+            return self.adopt(runtime, parent_ranks)
         except BaseException as error:
             if runtime:
-                await self._discard(runtime, error)
+                await self.discard(runtime, error)
             raise
-        return await self._open(runtime)
 
-    def _start(self, seat: Seat, name: str) -> Runtime:
-        gpu = self._survey.gpu
-        backend: Backend = NcclBackend(gpu.index) if name == "nccl" and gpu else ShmBackend()
+    def _backend_for(self, plan: Plan, rank: int, board: noticeboard.Reader) -> Backend:
+        if plan.backend == "nccl" and self.survey.gpu:
+            return NcclBackend(self.survey.gpu.index)
+        if plan.backend == "gloo":
+            spans_hosts = formation.spans_hosts(plan.members)
+            return GlooBackend(board, plan.members[rank].ip if spans_hosts else "127.0.0.1")
+        return ShmBackend()
+
+    def start_runtime(
+        self,
+        place: Seat | Team,
+        backend: Backend,
+        plan: Plan,
+        origin: str,
+        parent: Runtime | None = None,
+        parent_ranks: Sequence[Any] = (),
+    ) -> Runtime:
+        """From any thread, while something else holds the job."""
+        with self._lock:
+            self._holds += 1
         try:
-            runtime = Runtime(seat, backend, self.settings)
+            runtime = Runtime(place, backend, self.settings, plan, parent, parent_ranks)
         except BaseException:
-            seat.close()
+            if isinstance(place, Seat):
+                place.close()
+            self._let_go()
             raise
-        self._hold()
-        runtime.before_closed.append(self._let_go)
+        self.runtimes[runtime] = origin
+
+        def forget() -> None:
+            del self.runtimes[runtime]
+            if runtime.was_adopted:
+                self.agent.call(self.council.leave, plan.name)
+            self._let_go()
+
+        runtime.when_closed(forget)
         return runtime
 
-    async def _open(self, runtime: Runtime) -> Communicator:
-        try:
-            await _until(runtime.opened)
-            if runtime.open_error:
-                raise runtime.open_error
-        except BaseException as error:
-            await self._discard(runtime, error)
-            raise
-        communicator = Communicator(runtime, self)
-        self.communicators.append(communicator)
-        runtime.before_closed.insert(0, lambda: self.communicators.remove(communicator))
+    def adopt(self, runtime: Runtime, parent_ranks: Sequence[int | None]) -> Communicator:
+        with self._lock:
+            communicator = Communicator(runtime, self, parent_ranks)
+            runtime.was_adopted = True
+            if self._is_over:
+                raise ClosedError("the block of its connect has ended")
+            self._communicators.add(communicator)
         return communicator
 
-    async def _discard(self, runtime: Runtime, error: BaseException) -> None:
+    async def until_open(self, runtime: Runtime) -> None:
+        await until(runtime.opened)
+        if runtime.open_error:
+            raise runtime.open_error
+
+    async def discard(self, runtime: Runtime, error: BaseException) -> None:
         cancelled = isinstance(error, asyncio.CancelledError)
         runtime.abort("it stopped connecting" if cancelled else summarize(error))
-        await _until(runtime.closed)
+        await until(runtime.closed)

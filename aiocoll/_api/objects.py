@@ -21,13 +21,13 @@ from aiocoll._api.scope import Scope
 from aiocoll._api.work import Work
 from aiocoll._arrays.array import Array
 from aiocoll._arrays.describe import describe
-from aiocoll._backends.records import Label, pack_call
+from aiocoll._backends.records import KEY_BYTES, Label, pack_call
 from aiocoll._backends.runtime import Runtime
 from aiocoll._errors import summarize
 from aiocoll._native.constants import Kind
 
 # The private scope's key and the number of arrays. The packed object follows.
-_HEADER = struct.Struct("=16sI")
+_HEADER = struct.Struct(f"={KEY_BYTES}sI")
 # Arrays are issued so many at a time, which keeps each step short.
 _WINDOW = 16
 
@@ -45,9 +45,9 @@ def _pack(request: Request, value: object) -> tuple[np.ndarray[Any, Any], list[A
     arrays = [request.describe("an array in obj", each) for each in found]
     if request.given_stream:
         for array in arrays:
-            if array.device is not None:
+            if array.device is not None and array.stream is None:
                 array.stream = request.streams[0]
-    key = secrets.token_bytes(16) if arrays else b""
+    key = secrets.token_bytes(KEY_BYTES) if arrays else b""
     return np.frombuffer(_HEADER.pack(key, len(arrays)) + data, np.uint8), arrays
 
 
@@ -105,7 +105,8 @@ def _unpack(header: Any, arrays: list[Any]) -> Any:
 class ObjectOperations(Operations):
     """Objects are plain data, arrays, dataclasses and the like, nested. Pickle is never used.
 
-    The arrays inside travel as arrays and keep their type. Leave them alone until the work is done.
+    The arrays inside travel as arrays and keep their type. Leave them alone until the work is done:
+    an operation that would write to one is refused.
     """
 
     def _request(
@@ -118,6 +119,22 @@ class ObjectOperations(Operations):
     def _issue_header(self, request: Request, operation: Operation[Any]) -> Work[Any]:
         request.streams = ()
         return self._issue(request, operation)
+
+    def _lending(self, request: Request, arrays: list[Array], recipe: Recipe[Any]) -> Work[Any]:
+        """Run `recipe`, and meanwhile refuse operations that would write to `arrays`."""
+        lent, key = request.runtime.lent, object()
+        if not arrays:
+            return Procedure(request.runtime, recipe)
+        lent[key] = request.name, arrays
+        request.runtime.plain.clear()
+
+        def guarded() -> Recipe[Any]:
+            try:
+                return (yield from recipe)
+            finally:
+                del lent[key]
+
+        return Procedure(request.runtime, guarded())
 
     def broadcast_object(
         self, obj: Any, *, root: int = 0, timeout: float | None = None, stream: object = None
@@ -144,7 +161,7 @@ class ObjectOperations(Operations):
                 return obj
             return _unpack(arrived, (yield from _share(runtime, arrived, root, None)))
 
-        return Procedure(runtime, recipe())
+        return self._lending(request, arrays or [], recipe())
 
     def _exchange_headers(
         self, request: Request, header: Any, label: int, root: int | None
@@ -187,7 +204,7 @@ class ObjectOperations(Operations):
                 for rank in range(runtime.size)
             ]
 
-        return Procedure(runtime, recipe())
+        return self._lending(request, arrays or [], recipe())
 
     def gather_object(
         self, obj: Any, *, root: int = 0, timeout: float | None = None, stream: object = None
@@ -213,7 +230,7 @@ class ObjectOperations(Operations):
                 for rank in range(runtime.size)
             ]
 
-        return Procedure(runtime, recipe())
+        return self._lending(request, arrays or [], recipe())
 
     def send_object(
         self, obj: Any, dst: int, *, timeout: float | None = None, stream: object = None
@@ -231,7 +248,7 @@ class ObjectOperations(Operations):
             yield announced
             yield from _give(runtime, header, dst, arrays)
 
-        return Procedure(runtime, recipe())
+        return self._lending(request, arrays or [], recipe())
 
     def recv_object(
         self, src: int, *, timeout: float | None = None, stream: object = None

@@ -11,7 +11,7 @@ from aiocoll._arrays import create
 from aiocoll._arrays.array import Array, Shape
 from aiocoll._arrays.describe import describe
 from aiocoll._backends import failures
-from aiocoll._backends.records import Call, unpack_call
+from aiocoll._backends.records import Call, kind_and_peer, unpack_call
 from aiocoll._errors import AiocollError, ClosedError, LimitError
 from aiocoll._native import _core
 from aiocoll._native._core import Ticket
@@ -193,7 +193,7 @@ def submit(members: Sequence[Operation[Any]], streams: Sequence[Streams]) -> Non
     runtime = first._scope.runtime
     calls = []
     if runtime.unmatched:
-        calls = [(call.kind, call.peer) for call in map(_own_call, members)]
+        calls = [kind_and_peer(member._record()) for member in members]
         _check_sends_to_self(calls, runtime.rank)
     if tally := runtime.tally:
         tally.count(calls)

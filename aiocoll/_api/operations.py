@@ -34,8 +34,7 @@ class Operations:
     """
 
     _scope: Scope
-    # Records of in-place NumPy all-reduces that have passed the checks, by dtype, shape and op.
-    _plain: dict[tuple[object, ...], bytes]
+    _plain: dict[tuple[object, ...], bytes]  # the runtime's, or empty where it does not apply
 
     def _issue(self, request: Request, operation: Operation[Any]) -> Work[Any]:
         submit((operation,), (request.streams,))
@@ -86,7 +85,7 @@ class Operations:
     def _remember(self, key: tuple[object, ...], record: bytes) -> None:
         if len(self._plain) >= _MOST_PLAIN_CALLS:
             self._plain.clear()
-        if not self._scope.runtime.tally:
+        if not (self._scope.runtime.tally or self._scope.runtime.lent):
             self._plain[key] = record
 
     def reduce(
@@ -200,7 +199,7 @@ class Operations:
             shape = _as_rows(array)
         elif (array := request.write_unknown("out", out)) and request.runtime.unmatched:
             shape = _whole_of_part(request, array, counts)
-        items = array.items if array else -1
+        items = array.items if array and root != request.rank else -1
         record = pack_call(
             Kind.SCATTER, array, shape=shape, peer=root, counts=counts, out_items=items
         )

@@ -111,6 +111,10 @@ def _pack_factor(name: str, value: Any, dtype: DType) -> bytes:
         if not limits.min <= value <= limits.max or value != int(value):
             raise ValueError(f"{name}: op's scalar is {value}, which {dtype} cannot hold")
         return np.array(int(value), dtype.numpy).tobytes()
+    if isinstance(value, int) and value.bit_length() > 1023:
+        raise ValueError(
+            f"{name}: op's scalar has {value.bit_length()} bits, which {dtype} cannot hold"
+        )
     with np.errstate(over="ignore"):
         packed = np.array(float(value)).astype(dtype.numpy)
     if np.isfinite(float(value)) and not np.isfinite(float(packed)):

@@ -52,7 +52,12 @@ class Request:
         if timeout is not None:
             self.timeout = as_seconds(f"{name}: timeout", timeout, zero_is_fine=True)
         self.given_stream = stream is not None
-        self.streams: Streams = () if stream is None else (stream_handle(stream),)
+        self.streams: Streams = ()
+        if stream is not None:
+            try:
+                self.streams = (stream_handle(stream),)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{name}: {error}") from None
         self.source: Array | None = None
         self.target: Array | None = None
         self.device_scalar: Array | None = None
@@ -119,6 +124,8 @@ class Request:
                 f"{self.name}: counts gives rank {self.rank} {counts[self.rank]} rows, "
                 f"but its x has {rows}"
             )
+        if sum(counts) * math.prod(x.shape[1:]) * x.dtype.itemsize >= 2**63:
+            raise ValueError(f"{self.name}: counts {list(counts)} add up to more than 2**63 bytes")
         return sum(counts[: self.rank]), sum(counts)
 
     def need_matching(self, what: str) -> None:
@@ -139,7 +146,7 @@ class Request:
 
     def _admit_device_array(self, array: Array) -> None:
         self.runtime.backend.check_device_array(array)
-        if not self.given_stream and array.stream is not None and array.stream not in self.streams:
+        if array.stream is not None and array.stream not in self.streams:
             self.streams += (array.stream,)
 
     def read(self, x: object) -> Array:
@@ -160,6 +167,12 @@ class Request:
                 f"{self.name}: {argument} has elements that share memory (shape {array.shape}, "
                 f"strides {array.strides} in bytes), so the result cannot be written to it"
             )
+        for name, lent in list(self.runtime.lent.values()):
+            if any(map(array.overlaps, lent)):
+                raise ValueError(
+                    f"{self.name}: {argument} overlaps an array that {name} has yet to send; "
+                    "await that first"
+                )
         self.target, self.value = array, x
         return array
 
@@ -197,9 +210,13 @@ class Request:
     def _is_in_place(x: Array, out: Array, in_place_at: int | None) -> bool:
         if in_place_at is None:
             return False
-        if x.strides or out.strides:
-            return x.coincides(out)
-        return x.address - out.address == in_place_at * math.prod(x.shape[1:]) * x.dtype.itemsize
+        if not (x.strides or out.strides):
+            row_bytes = math.prod(x.shape[1:]) * x.dtype.itemsize
+            return x.address - out.address == in_place_at * row_bytes
+        part, whole = (x, out) if x.items <= out.items else (out, x)
+        start = abs(in_place_at)
+        rows = describe(whole.raw()[start : start + (part.shape[0] if part.shape else 1)])
+        return part.coincides(rows)
 
     def _make_result(self, x: Array, shape: Shape | None) -> None:
         if shape is None or (x.device is not None and x.family == Family.OTHER):

@@ -15,7 +15,18 @@ if TYPE_CHECKING:
 
 
 class Scope:
-    __slots__ = ("closed", "members", "native", "routes", "runtime", "timeout", "where")
+    __slots__ = (
+        "__weakref__",
+        "closed",
+        "key",
+        "members",
+        "native",
+        "parent",
+        "routes",
+        "runtime",
+        "timeout",
+        "where",
+    )
 
     def __init__(
         self,
@@ -28,9 +39,11 @@ class Scope:
         self.members = members  # None for all ranks
         self.where = where  # completes an operation's name in messages
         self.timeout = runtime.settings.timeout
+        self.key: str | int | None = None  # a channel's
+        self.parent: Scope | None = None  # held, since a communicator closes once it is dropped
         self.closed = False
         self.routes: dict[int, Route] = {}
-        everyone = range(len(runtime.seat.doorbells))
+        everyone = range(runtime.log_size)
         self.native = _core.Scope(runtime.engine, scope_name(key, members or everyone))
 
     @classmethod
@@ -47,7 +60,7 @@ class Scope:
     def closed_error(self, name: str) -> ClosedError:
         if self.runtime.forked:
             return ClosedError(f"{name}: a forked child cannot use its parent's communicator")
-        if self.closed and not self.runtime.closing:
+        if self.closed and self.where and not self.runtime.closing:
             return ClosedError(f"{name}{self.where}: the channel is closed")
         reason = self.runtime.abort_reason
         how = "is closed" if reason is None else f"was aborted: {reason}"

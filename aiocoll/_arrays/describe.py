@@ -100,7 +100,8 @@ def _read_cupy(x: Any, stream_is_given: bool) -> Array:
 def _read_jax(x: Any, stream_is_given: bool) -> Array:
     if all(device.platform == "cpu" for device in x.devices()):
         return _read_immutable(x)
-    array = dlpack.read(x, stream_is_given)
+    # JAX computes on a stream that the user cannot name.
+    array = dlpack.read(x, False)
     array.readonly = True
     return array
 
@@ -118,10 +119,14 @@ def _read_cuda_interface(x: Any, interface: dict[str, Any]) -> Array:
 
 
 def _read_by_protocol(x: Any, stream_is_given: bool) -> Array:
+    array = None
     if hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__"):
-        return dlpack.read(x, stream_is_given)
-    if (interface := getattr(x, "__cuda_array_interface__", None)) is not None:
-        return _read_cuda_interface(x, interface)
+        array = dlpack.read(x, stream_is_given)
+    elif (interface := getattr(x, "__cuda_array_interface__", None)) is not None:
+        array = _read_cuda_interface(x, interface)
+    if array is not None:
+        array.stream = None if stream_is_given else array.stream
+        return array
     if hasattr(x, "__array_interface__"):
         return _read_numpy(np.asarray(x))
     try:

@@ -1,8 +1,10 @@
 """Puts the engine's verdicts into words."""
 
+import json
 from collections import defaultdict
 
 from aiocoll._backends.records import Call, Entry, unpack_call, unpack_entry
+from aiocoll._control.obituaries import Obituaries
 from aiocoll._errors import (
     AiocollError,
     ClosedError,
@@ -21,7 +23,9 @@ def _quoting(entry: Entry) -> str:
     return f": {entry.reason}" if entry.reason else ""
 
 
-def ending_of(fault: Entry, missing: list[int], rank: int, size: int) -> AiocollError:
+def ending_of(
+    fault: Entry, missing: list[int], rank: int, size: int, obituaries: Obituaries
+) -> AiocollError:
     """Explain the entry that ended a communicator."""
     if fault.type == EntryType.TIMEOUT:
         return OperationTimeoutError(
@@ -36,21 +40,48 @@ def ending_of(fault: Entry, missing: list[int], rank: int, size: int) -> Aiocoll
         return PeerLostError(
             f"rank {fault.rank} aborted the communicator{_quoting(fault)}", [fault.rank]
         )
-    if fault.subject == rank:
+    if fault.type == EntryType.INHERITED:
+        return _from_bequest(fault)
+    if rank in fault.accused:
         return PeerLostError(
             f"the other ranks have given up on this one (rank {rank}), "
             f"after rank {fault.rank} found it unresponsive",
-            set(range(size)) - {rank},
+            set(range(size)) - set(fault.accused),
         )
     if fault.type == EntryType.FROZEN:
         return PeerLostError(
-            f"rank {fault.subject} is unresponsive: it gave no sign of life for peer_timeout, "
-            "so it is frozen or cut off",
-            [fault.subject],
+            f"{name_ranks(fault.accused)} {'is' if len(fault.accused) == 1 else 'are'} "
+            "unresponsive, so frozen or cut off: there was no sign of life for peer_timeout",
+            fault.accused,
         )
+    details = obituaries.describe(fault.subject)
     return PeerLostError(
-        f"rank {fault.subject} died without closing the communicator", [fault.subject]
+        f"rank {fault.subject} died without closing the communicator{details}", fault.accused
     )
+
+
+def inherited(error: AiocollError, parent_ranks: list[int]) -> AiocollError:
+    """Restate why a communicator ended for one that was split from it, in that one's ranks."""
+    again = prefixed("the communicator that this one was split from has ended", error)
+    for attribute in ("ranks", "missing"):
+        if (ranks := getattr(error, attribute, None)) is not None:
+            own = [rank for rank, old in enumerate(parent_ranks) if old in ranks]
+            setattr(again, attribute, own)
+    return again
+
+
+def bequest(error: AiocollError) -> str:
+    """Pack an inherited error for ranks that have yet to see the parent end."""
+    ranks = getattr(error, "ranks", None) if isinstance(error, PeerLostError) else None
+    missing = getattr(error, "missing", None) or None
+    return json.dumps([str(error)[:500], ranks, missing])
+
+
+def _from_bequest(fault: Entry) -> AiocollError:
+    message, ranks, missing = json.loads(fault.reason)
+    if missing:
+        return OperationTimeoutError(message, missing)
+    return PeerLostError(message, [fault.rank] if ranks is None else ranks)
 
 
 def _show(calls: list[Call], first: int) -> str:

@@ -11,9 +11,13 @@ from aiocoll._native import _core
 from aiocoll._native.constants import CallFlag, EntryType, Kind
 
 _CALL = struct.Struct("=IBBBBhBBHHQqQ8s")
-_ENTRY = struct.Struct("=IBBHQ16s16s")
+_ENTRY = struct.Struct("=IBBHQ12sI16s")
+_PEER = struct.Struct("=h")
 _MAX_NAME_BYTES = 2**16 - 1
-ROOT_KEY = bytes(16)
+# The reason for leaving a channel because the whole communicator is closing.
+CLOSING = "\x04"
+KEY_BYTES = 12
+ROOT_KEY = bytes(KEY_BYTES)
 
 KIND_NAMES = (
     "all_reduce",
@@ -26,6 +30,7 @@ KIND_NAMES = (
     "all_to_all",
     "barrier",
     "empty",
+    "split",
     "send",
     "recv",
 )
@@ -36,10 +41,10 @@ _ROOTED = (Kind.REDUCE, Kind.BROADCAST, Kind.GATHER, Kind.SCATTER)
 class Label:
     """Tells an operation that is built on another from that one. Labels must match."""
 
-    NONE, OBJECT, ALL_GATHER_OBJECT, GATHER_OBJECT, SPLIT, GROW = range(6)
+    NONE, OBJECT, ALL_GATHER_OBJECT, GATHER_OBJECT, MESH, GROW = range(6)
 
 
-_LABEL_NAMES = ("{}", "{}_object", "all_gather_object", "gather_object", "split", "grow")
+_LABEL_NAMES = ("{}", "{}_object", "all_gather_object", "gather_object", "mesh", "grow")
 
 
 def pack_call(
@@ -93,9 +98,13 @@ class Call:
         return _LABEL_NAMES[self.label].format(KIND_NAMES[self.kind])
 
     def __str__(self) -> str:
+        if self.kind == Kind.SPLIT:
+            return f"{self.name}({self.dtype})"
         parts = []
         if not self.label and self.dtype is not None:
-            parts.append(f"{self.dtype}[{', '.join(map(str, self.shape))}]")
+            # The root's record of a scatter has no count of output items.
+            role = "out=" if self.kind == Kind.SCATTER and self.out_items >= 0 else ""
+            parts.append(f"{role}{self.dtype}[{', '.join(map(str, self.shape))}]")
         if self.kind <= Kind.REDUCE_SCATTER:
             parts.append(f"op={REDUCTION_NAMES[self.reduction]}")
         if self.kind in _ROOTED or self.label == Label.GATHER_OBJECT:
@@ -107,6 +116,10 @@ class Call:
         if self.kind == Kind.ALL_TO_ALL and self.out_items >= 0:
             parts.append(f"out of {self.out_items} elements")
         return f"{self.name}({', '.join(parts)})"
+
+
+def kind_and_peer(record: bytes) -> tuple[int, int]:
+    return record[4], _PEER.unpack_from(record, 8)[0]
 
 
 def unpack_call(data: bytes, offset: int = 0) -> Call:
@@ -128,20 +141,28 @@ class Entry:
     rank: int
     subject: int
     on_channel: bool
+    team: int
     calls: list[Call]
     reason: str
+    accused: list[int]
 
 
 def unpack_entry(data: bytes) -> Entry:
-    _, entry_type, rank, count, _, key, _ = _ENTRY.unpack_from(data)
+    _, entry_type, rank, count, _, key, team, _ = _ENTRY.unpack_from(data)
     calls, offset, reason = [], _ENTRY.size, ""
+    accused = [count] if entry_type == EntryType.DIED else []
     if entry_type == EntryType.CALLS:
         for _ in range(count):
             calls.append(unpack_call(data, offset))
             offset += _CALL.unpack_from(data, offset)[0]
+    elif entry_type == EntryType.FROZEN:
+        bits = int.from_bytes(data[offset:], "little")
+        accused = [rank for rank in range(bits.bit_length()) if bits >> rank & 1]
     else:
         reason = data[offset:].rstrip(b"\0").decode(errors="replace")
-    return Entry(entry_type, rank, count, key != ROOT_KEY, calls, reason)
+    if (entry_type, reason) == (EntryType.CLOSE, CLOSING):
+        key, reason = ROOT_KEY, ""
+    return Entry(entry_type, rank, count, key != ROOT_KEY, team, calls, reason, accused)
 
 
 def pack_reason(reason: str) -> bytes:
@@ -154,4 +175,5 @@ def pack_reason(reason: str) -> bytes:
 
 def scope_name(key: bytes, members: Sequence[int]) -> bytes:
     bits = sum(1 << rank for rank in members)
-    return key + struct.pack("=QQ", bits % 2**64, bits >> 64)
+    # The engine fills in the team.
+    return key + struct.pack("=IQQ", 0, bits % 2**64, bits >> 64)

@@ -9,17 +9,28 @@ import select
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
+from aiocoll._arrays.array import Array
 from aiocoll._backends import failures
 from aiocoll._backends.protocol import Backend
 from aiocoll._backends.records import KIND_NAMES, pack_reason, unpack_entry
 from aiocoll._backends.tally import Tally
+from aiocoll._backends.trace import Trace
+from aiocoll._control.messages import Plan
+from aiocoll._control.obituaries import Obituaries
 from aiocoll._control.seat import Seat
 from aiocoll._control.settings import Settings
-from aiocoll._errors import AiocollError, BackendError, OperationTimeoutError, summarize
+from aiocoll._errors import (
+    AiocollError,
+    BackendError,
+    ClosedError,
+    OperationTimeoutError,
+    summarize,
+)
 from aiocoll._native import _core
 from aiocoll._native.constants import EntryType, Stage
 from aiocoll._wakeup import Dispatcher, Flag, block_on
@@ -33,22 +44,46 @@ _PATIENCE_AT_EXIT = 10.0
 _live: set["Runtime"] = set()
 
 
+@dataclass
+class Team:
+    """In place of a seat, for a communicator that shares its parent's log."""
+
+    number: int
+    rank: int
+    handle: int
+
+
 class Runtime:
-    def __init__(self, seat: Seat, backend: Backend, settings: Settings) -> None:
-        """Take over `seat`, and start opening the backend."""
-        self.seat, self.backend, self.settings = seat, backend, settings
-        self.rank, self.size = seat.rank, seat.size
+    def __init__(
+        self,
+        place: Seat | Team,
+        backend: Backend,
+        settings: Settings,
+        plan: Plan,
+        parent: "Runtime | None" = None,
+        parent_ranks: Sequence[int] = (),
+    ) -> None:
+        """Take over `place`, and start opening the backend. `parent` is what it is split from."""
+        self.backend, self.settings, self.plan = backend, settings, plan
+        self.parent, self.parent_ranks = parent, list(parent_ranks)
+        self.children: set[Runtime] = set()
         self.on_gpu = backend.device is not None
         self.direct = settings.ordering == "direct"
         self.unmatched = self.direct and self.on_gpu
-        self.opened, self.quiet, self.closed = Flag(), Flag(), Flag()
+        # In this order, though all but the first may be set at once. `ends` is set as soon as it
+        # breaks or starts closing, and `quiet` when no buffer is in use any more.
+        self.opened, self.ends, self.quiet, self.closed = Flag(), Flag(), Flag(), Flag()
         self.closing = False
         self.abort_reason: str | None = None
         self.open_error: AiocollError | None = None
         self.close_error: AiocollError | None = None
-        self.patience_for_release = settings.peer_timeout
-        self.before_closed: list[Callable[[], object]] = []
+        self.was_adopted = False
+        self._before_closed: list[Callable[[], object]] | None = []
         self.procedures: set[object] = set()  # work that has further steps to issue
+        # The arrays of objects that are being sent. They move later than their place in the order.
+        self.lent: dict[object, tuple[str, list[Array]]] = {}
+        # Records of in-place all-reduces that have passed the checks, by dtype, shape and op.
+        self.plain: dict[tuple[object, ...], bytes] = {}
         self.failure_was_logged = False
         self._pid = os.getpid()
         self._failure: AiocollError | None = None
@@ -57,22 +92,14 @@ class Runtime:
         self._chores = ThreadPoolExecutor(1, "aiocoll-chores")
         self._dispatcher: Dispatcher | None = Dispatcher()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._segment = mmap.mmap(seat.segment, 0)
-        self.engine = _core.Engine(
-            segment=self._segment,
-            log_rank=seat.log_rank,
-            doorbells=seat.doorbells,
-            lifelines=seat.lifelines,
-            service_fd=self._bell,
-            rank=self.rank,
-            size=self.size,
-            on_gpu=self.on_gpu,
-            direct=self.unmatched,
-            may_spin=seat.may_spin,
-            peer_timeout=settings.peer_timeout,
-            shortest_peer_timeout=seat.shortest_peer_timeout,
-        )
-        has_peers = len(seat.doorbells) > 1
+        self._resources = contextlib.ExitStack()
+        if isinstance(place, Team):
+            self._join_parent(place)
+        else:
+            self._take_seat(place)
+        self._obituaries = Obituaries(plan.members if self.root is self else [], self.rank)
+        self._trace = Trace(settings.trace, self) if settings.trace else None
+        has_peers = self.log_size > 1
         self.tally = (
             Tally(self.engine, self.rank, self.size) if self.unmatched and has_peers else None
         )
@@ -80,7 +107,49 @@ class Runtime:
         self._open_by = time.monotonic() + settings.connect_timeout
         self._thread = threading.Thread(target=self._run, name="aiocoll-service", daemon=True)
         _live.add(self)
+        if parent:
+            parent.children.add(self)
+            parent.ring()
         self._thread.start()
+
+    def _take_seat(self, seat: Seat) -> None:
+        self.seat, self.root, self._team = seat, self, 0
+        self.rank, self.size = seat.rank, seat.size
+        self.log_rank, self.log_size = seat.log_rank, len(seat.lifelines)
+        self.root_ranks = list(range(self.log_size))
+        self._resources.callback(seat.close)
+        segment = (
+            None if seat.is_relayed else self._resources.enter_context(mmap.mmap(seat.segment, 0))
+        )
+        self.engine = _core.Engine(
+            backend=self.backend.name,
+            segment=segment,
+            log_rank=seat.log_rank,
+            doorbells=seat.doorbells,
+            lifelines=seat.lifelines,
+            service_fd=self._bell,
+            rank=self.rank,
+            size=self.size,
+            direct=self.unmatched,
+            tracing=bool(self.settings.trace),
+            may_spin=seat.may_spin,
+            peer_timeout=self.settings.peer_timeout,
+            shortest_peer_timeout=seat.shortest_peer_timeout,
+        )
+
+    def _join_parent(self, team: Team) -> None:
+        assert self.parent is not None
+        self.root, self._team = self.parent.root, team.number
+        self.rank, self.size = team.rank, len(self.parent_ranks)
+        self.log_rank, self.log_size = self.rank, self.size
+        if self.root.log_size == 1:  # its ranks met by unique id, and share no log
+            self.root_ranks = [0] * self.size
+            self.log_rank, self.log_size = 0, 1
+        else:
+            self.root_ranks = [self.parent.root_ranks[rank] for rank in self.parent_ranks]
+        self.engine = self.root.engine.team(
+            team.number, self.root_ranks, self.rank, team.handle, self._bell
+        )
 
     @property
     def forked(self) -> bool:
@@ -91,9 +160,12 @@ class Runtime:
         if (fault := self.engine.fault()) is None:
             return None
         entry = unpack_entry(fault[0])
-        if self._failure and entry.type == EntryType.ABORT and entry.rank == self.seat.log_rank:
+        is_parents = entry.type == EntryType.INHERITED or entry.team != self._team
+        if is_parents and self.parent and (error := self.parent.ending()):
+            return failures.inherited(error, self.parent_ranks)
+        if self._failure and entry.type == EntryType.ABORT and entry.rank == self.log_rank:
             return self._failure
-        return failures.ending_of(entry, fault[1], self.seat.log_rank, self.size)
+        return failures.ending_of(entry, fault[1], self.log_rank, self.size, self._obituaries)
 
     def fail(self, raised: Exception) -> None:
         """End the communicator because of a failure on this rank."""
@@ -101,7 +173,7 @@ class Runtime:
         with self._lock:
             if self._failure is None and not self._aborted:
                 self._failure = error
-            self.engine.announce(EntryType.ABORT, pack_reason(summarize(error)))
+        self._break(summarize(error), error)
 
     def abort(self, reason: str) -> None:
         if self.forked:
@@ -110,20 +182,34 @@ class Runtime:
             if not self.closing:
                 self.abort_reason = reason
             self._aborted = self.closing = True
-            self.engine.announce(EntryType.ABORT, pack_reason(reason))
+        self._break(reason, ClosedError(f"a communicator split from it was aborted: {reason}"))
+        for child in self.children.copy():
+            child.abort(reason)
+        self.ends.set()
         self.ring()
+
+    def _break(self, reason: str, error: AiocollError) -> None:
+        if self.unmatched and self.root is not self and not self.quiet.is_set():
+            # Without a common order its kernels may be stuck, on the stream that all share.
+            self.root.fail(error)
+        self.engine.announce(EntryType.ABORT, pack_reason(reason))
 
     def close(self) -> None:
         """Start closing. `closed` is set at the end."""
         if self.forked:
             return
         self.closing = True
+        for child in self.children.copy():
+            child.close()
         if not self.procedures:
-            self._leave()
+            self.leave()
+        self.ends.set()
         self.ring()
 
-    def _leave(self) -> None:
-        self.engine.announce(EntryType.LEAVE, self.tally.farewell() if self.tally else b"")
+    def leave(self, reason: str = "") -> None:
+        """Tell the others that this rank issues no more work."""
+        farewell = self.tally.farewell() if self.tally else pack_reason(reason)
+        self.engine.announce(EntryType.LEAVE, farewell)
 
     def ring(self) -> None:
         with self._lock:
@@ -135,6 +221,12 @@ class Runtime:
         with self._lock:
             dispatcher = self._dispatcher
             return bool(dispatcher and dispatcher.watch(ticket, Stage.DONE, callback))
+
+    def when_closed(self, callback: Callable[[], object]) -> None:
+        with self._lock:
+            if self._before_closed is not None:
+                return self._before_closed.append(callback)
+        callback()
 
     def retire(self, procedure: object) -> None:
         self.procedures.discard(procedure)
@@ -166,17 +258,30 @@ class Runtime:
             if self.open_error is None:
                 self.opened.set()
                 self._guarded(self._serve_until_the_end)
+            self.ends.set()
+            self._serve_while(lambda: self.children and self.engine.fault() is None)
             if self.engine.fault() is None:
                 self.close_error = self._guarded(self.backend.finalize)
+            self._serve_while(self._peers_unaware, time.monotonic() + self.settings.peer_timeout)
             if self.engine.fault() is not None and (error := self._guarded(self.backend.abort)):
                 logger.error("Rank %d could not abort cleanly: %s", self.rank, error)
             self._serve_while(self.engine.unfinished)
             self.quiet.set()
             self.opened.set()
             # Until its user closes it, a broken communicator still shows that this rank is alive.
-            self._serve_while(lambda: not self.closing or self.procedures)
+            self._serve_while(lambda: not self.closing or self.procedures or self.children)
         finally:
             self._shut_down()
+
+    def _peers_unaware(self) -> bool:
+        """A rank that has not heard of the fault would take what aborted kernels send for data."""
+        if self.root is not self or self.engine.fault() is None:
+            return False
+        patience = self.settings.peer_timeout / 2
+        return any(
+            not (dead or finished or knows or silence >= patience)
+            for silence, dead, finished, knows in self.engine.peers()
+        )
 
     def _guarded(self, step: Callable[[], None]) -> AiocollError | None:
         try:
@@ -200,7 +305,9 @@ class Runtime:
                 return True
             # An entry that has found room in the log, or a failed transfer's end, rings no bell.
             draining = (self.closing or self.engine.fault()) and self.engine.unfinished()
-            sleep = 0.01 if draining else _LONGEST_SLEEP
+            sleep = (
+                0.002 if condition == self._peers_unaware else 0.01 if draining else _LONGEST_SLEEP
+            )
             if give_up_at is not None:
                 if (left := give_up_at - time.monotonic()) <= 0:
                     return False
@@ -212,17 +319,33 @@ class Runtime:
     def _attend(self) -> None:
         assert self._dispatcher is not None
         if self._failure is None and (trouble := self.engine.trouble()):
-            self.fail(self._explain(*trouble))
+            self.fail(self.explain(*trouble))
+        for child in self.children.copy():
+            self._hand_down(child)
         if self.tally:
             self.tally.hear_departures()
             if self.engine.unfinished() and (desertion := self.tally.desertion()):
                 self.fail(desertion)
         self.backend.serve()
-        for work in self.engine.reap():
-            work._note_failure()
+        self._reap()
         self._dispatcher.dispatch()
 
-    def _explain(self, what: str, code: int) -> AiocollError:
+    def _hand_down(self, child: "Runtime") -> None:
+        if child.engine.fault() is None and (error := self.ending()):
+            bequest = failures.bequest(failures.inherited(error, child.parent_ranks))
+            child.engine.announce(EntryType.INHERITED, bequest.encode())
+        if self.closing and not child.closing:
+            child.close()
+
+    def _reap(self) -> None:
+        reaped = self.engine.reap()
+        for work in reaped:
+            if work._outcome():
+                work._note_failure()
+        if self._trace and reaped:
+            self._trace.add(reaped)
+
+    def explain(self, what: str, code: int) -> AiocollError:
         if what == "memory":
             return BackendError(f"rank {self.rank} has no memory for a result of {code} bytes")
         if what == "stall":
@@ -249,7 +372,7 @@ class Runtime:
         self._serve_while(lambda: healthy() and not self.closing)
         give_up_at = time.monotonic() + self.settings.peer_timeout
         self._serve_while(lambda: healthy() and self.procedures, give_up_at)
-        self._leave()
+        self.leave()
         if self._serve_while(busy, give_up_at):
             return
         self.engine.announce(EntryType.GIVE_UP, b"")
@@ -262,10 +385,10 @@ class Runtime:
             dispatcher, self._dispatcher = self._dispatcher, None
         while dispatcher and dispatcher.dispatch():
             pass
-        for work in self.engine.reap():
-            work._note_failure()
+        self._reap()
         os.close(self._bell)
-        self._segment.close()
+        self.ending()  # while it can still learn how a rank died
+        self._obituaries.close()
         del dispatcher
         # NCCL's Destroy waits for the other ranks of this host, which may close much later.
         impatience = threading.Timer(_PATIENCE_FOR_RELEASE, self._declare_closed)
@@ -289,10 +412,14 @@ class Runtime:
             if self._declared_closed:
                 return
             self._declared_closed = True
-        self.seat.close()
-        while self.before_closed:
-            self.before_closed.pop(0)()
-        for flag in (self.opened, self.quiet, self.closed):
+            callbacks, self._before_closed = self._before_closed, None
+        self._resources.close()
+        if self.parent:
+            self.parent.children.discard(self)
+            self.parent.ring()
+        for callback in callbacks or ():
+            callback()
+        for flag in (self.opened, self.ends, self.quiet, self.closed):
             flag.set()
 
 
@@ -313,7 +440,6 @@ def _close_at_exit() -> None:
         if uncaught is not None and not runtime.closing:
             runtime.abort(summarize(uncaught))
         runtime.close()
-        runtime.patience_for_release = min(runtime.patience_for_release, 1)
     for runtime in runtimes:
         block_on(runtime.closed, runtime.settings.peer_timeout + _PATIENCE_AT_EXIT)
     give_up_at = time.monotonic() + _PATIENCE_AT_EXIT

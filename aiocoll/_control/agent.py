@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import concurrent.futures
 import contextlib
 import logging
 import os
@@ -11,8 +12,11 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from aiocoll._control import descriptors, messages
+import msgspec
+
+from aiocoll._control import descriptors, messages, network
 from aiocoll._control.messages import Contact, Message, Wishes
+from aiocoll._control.obituaries import pid_namespace
 from aiocoll._control.wire import HANDSHAKE_TIMEOUT, Wire, WireError, settle
 from aiocoll._errors import MismatchError
 from aiocoll._wakeup import Flag
@@ -55,7 +59,7 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
 
 
 class Agent:
-    """All methods but `call` and `stop` belong to its own thread."""
+    """All methods but `call`, `block_on` and `stop` belong to its own thread."""
 
     contact: Contact
 
@@ -72,6 +76,7 @@ class Agent:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._strangers: dict[asyncio.Task[Any], None] = {}
         self._mailboxes: dict[str, asyncio.Queue[Any]] = collections.defaultdict(asyncio.Queue)
+        self._emptied: collections.deque[str] = collections.deque(maxlen=1024)
         self._thread = threading.Thread(target=self._run, name="aiocoll-agent", daemon=True)
         self._thread.start()
 
@@ -97,6 +102,17 @@ class Agent:
             return False
         return True
 
+    def block_on(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Run a coroutine on the agent's thread, and return its result on this one."""
+        outcome: concurrent.futures.Future[asyncio.Task[T]] = concurrent.futures.Future()
+        self.call(lambda: self.spawn(start()).add_done_callback(outcome.set_result))
+        while not concurrent.futures.wait([outcome], 0.1).done:
+            if self.stopped.is_set():
+                raise WireError("connecting has ended")
+        if outcome.result().cancelled():
+            raise WireError("connecting has ended")
+        return outcome.result().result()
+
     def stop(self) -> None:
         """Close all sockets. On any thread but the agent's own, wait for that."""
         self.call(settle, self._stopping)
@@ -116,6 +132,7 @@ class Agent:
             agent=name,
             process=f"{_process_salt}/{os.getpid()}",
             pid=os.getpid(),
+            pid_namespace=pid_namespace(),
             host=_host_identity(),
             hostname=socket.gethostname(),
             cpus=sorted(os.sched_getaffinity(0)),
@@ -123,6 +140,15 @@ class Agent:
         )
         listener = socket.socket(socket.AF_UNIX)
         self.listen(listener, f"\0aiocoll-{name}")
+
+    def open_to_network(self, ip: str) -> None:
+        """Listen for other hosts too. Given loopback, listen everywhere: rank 0 will say where."""
+        if not self.contact.port:
+            is_known = not network.is_loopback(ip)
+            listener, place = network.listener_for(ip if is_known else network.EVERYWHERE, 0)
+            self.listen(listener, place)
+            ip, port = ip if is_known else "127.0.0.1", listener.getsockname()[1]
+            self.contact = msgspec.structs.replace(self.contact, ip=ip, port=port)
 
     def listen(self, listener: socket.socket, address: Any) -> asyncio.Task[None]:
         """Take over a new socket, and answer on it until the returned task is cancelled."""
@@ -198,14 +224,23 @@ class Agent:
 
     async def dial(self, contact: Contact, opening: Message) -> Wire:
         """Reach another agent, however long it takes. `ConnectionRefusedError` means it is gone."""
+        family, place = network.family_of(contact.ip), (contact.ip, contact.port)
+        if contact.host == self.contact.host:
+            family, place = socket.AF_UNIX, f"\0aiocoll-{contact.agent}"  # type: ignore[assignment]
+        pause = 0.002
         while True:
             try:
-                wire = await self.connect(socket.AF_UNIX, f"\0aiocoll-{contact.agent}")
-            except (WireError, BlockingIOError):
-                await asyncio.sleep(0.005)
-                continue
-            wire.tell(opening)
-            return wire
+                async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+                    wire = await self.connect(family, place)
+            except MismatchError:
+                raise ConnectionRefusedError("another job listens there now") from None
+            except ConnectionRefusedError:
+                raise
+            except OSError:
+                await asyncio.sleep(pause := min(2 * pause, 0.2))
+            else:
+                wire.tell(opening)
+                return wire
 
     async def until_gone(self, contact: Contact) -> None:
         with contextlib.suppress(ConnectionRefusedError):
@@ -214,11 +249,12 @@ class Agent:
                     await self._be_watched(wire, None)
 
     async def _be_watched(self, wire: Wire, _: object) -> None:
-        with contextlib.suppress(WireError):
-            await wire.receive()
+        await wire.receive_until_closed()
 
     async def _pass_on(self, wire: Wire, message: messages.Enlist) -> None:
         """Lend the connection to whoever reads the plan's mailbox, now or later."""
+        if message.plan in self._emptied:
+            return
         returned = asyncio.Event()
         self._mailboxes[message.plan].put_nowait((wire, message, returned))
         await returned.wait()
@@ -237,6 +273,7 @@ class Agent:
             yield take
         finally:
             del self._mailboxes[plan]
+            self._emptied.append(plan)
             while not queue.empty():
                 lent.append(queue.get_nowait()[2])
             for returned in lent:

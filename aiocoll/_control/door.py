@@ -2,49 +2,63 @@
 
 import asyncio
 import errno
-import ipaddress
 import logging
+import os
 import socket
-from typing import Any
+from typing import Any, ClassVar
 
+from aiocoll._control import network
 from aiocoll._control.agent import Agent, in_thread
-from aiocoll._control.settings import Address
-from aiocoll._control.wire import Wire
+from aiocoll._control.settings import Address, Settings
+from aiocoll._control.wire import HANDSHAKE_TIMEOUT, Wire
 from aiocoll._errors import AiocollError, MismatchError
 
 logger = logging.getLogger("aiocoll")
 
 
-async def resolve(address: Address) -> list[tuple[int, Any]]:
+async def _resolve(address: Address) -> list[tuple[int, Any]]:
     """Return the socket families and addresses to try, IPv4 first."""
-    if address.host == "localhost":
-        address = address._replace(host="127.0.0.1")
-    try:
-        version = ipaddress.ip_address(address.host).version
-    except ValueError:
-        found = await in_thread(socket.getaddrinfo, *address, 0, socket.SOCK_STREAM)
-        return sorted({(entry[0], entry[4]) for entry in found})
-    return [(socket.AF_INET if version == 4 else socket.AF_INET6, tuple(address))]
+    if address.is_unix:
+        return [(socket.AF_UNIX, f"\0{address.host[1:]}")]
+    host = "127.0.0.1" if address.host == "localhost" else address.host
+    if network.is_ip(host):
+        return [(network.family_of(host), (host, address.port))]
+    found = await in_thread(socket.getaddrinfo, *address, 0, socket.SOCK_STREAM)
+    return sorted({(entry[0], entry[4]) for entry in found})
 
 
-async def knock(agent: Agent, address: Address) -> Wire:
+async def reach(agent: Agent, address: Address) -> Wire:
     """Make one attempt to reach whoever listens at `address`. Raises `OSError`."""
-    *others, last = await resolve(address)
-    try:
-        for candidate in others:
-            try:
+    failure = OSError(f"{address.host} has no address")
+    for candidate in await _resolve(address):
+        try:
+            async with asyncio.timeout(2 * HANDSHAKE_TIMEOUT):
                 return await agent.connect(*candidate)
-            except OSError:
-                continue
-        return await agent.connect(*last)
-    except MismatchError as error:
-        raise MismatchError(f"cannot join the job at {address}: {error}") from None
+        except TimeoutError:
+            failure = OSError("there was no answer")
+        except OSError as error:
+            failure = OSError(error.errno, os.strerror(error.errno)) if error.errno else error
+        except MismatchError as error:
+            raise MismatchError(f"cannot join the job at {address}: {error}") from None
+    raise failure
+
+
+async def knock(agent: Agent, settings: Settings) -> Wire:
+    """Reach rank 0, and let other hosts reach this agent by the way that led there."""
+    wire = await reach(agent, settings.address)
+    try:
+        if not settings.address.is_local:
+            agent.open_to_network(settings.interface or network.local_ip(wire.socket))
+    except OSError as error:
+        wire.close()
+        raise AiocollError(f"cannot listen for the other ranks: {error}") from error
+    return wire
 
 
 class Door:
     """Rank 0's listener. It stays open with the communicator, for those who come later."""
 
-    _open: dict[Address, "Door"] = {}  # noqa: RUF012
+    _open: ClassVar[dict[Address, "Door"]] = {}
 
     def __init__(self, agent: Agent, address: Address, answering: asyncio.Task[None]) -> None:
         self.address = address
@@ -57,43 +71,86 @@ class Door:
         if self._open.get(self.address) is self:
             del self._open[self.address]
 
+    @property
+    def is_open(self) -> bool:
+        return not self._answering.done()
+
     def close(self) -> None:
         self._agent.call(self._answering.cancel)
 
     @classmethod
-    async def open(cls, agent: Agent, address: Address) -> "Door":
+    def _listen(cls, agent: Agent, address: Address) -> "Door":
+        if address.is_unix:
+            place = f"\0{address.host[1:]}"
+            return cls(agent, address, agent.listen(socket.socket(socket.AF_UNIX), place))
+        # A name may mean loopback here and something else on other hosts.
+        ip = address.host if network.is_ip(address.host) else network.EVERYWHERE
+        listener, place = network.listener_for(
+            "127.0.0.1" if address.host == "localhost" else ip, address.port
+        )
+        answering = agent.listen(listener, place)
+        return cls(agent, address._replace(port=listener.getsockname()[1]), answering)
+
+    @classmethod
+    async def open(cls, agent: Agent, settings: Settings) -> "Door":
+        address = settings.address
         # A program may connect again at an address whose earlier communicator it still has open.
         while (earlier := cls._open.get(address)) and earlier.may_be_taken_over:
             earlier.close()
             await asyncio.sleep(0.002)
         try:
-            family, place = (await resolve(address))[0]
-            listener = socket.socket(family)
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            answering = agent.listen(listener, place)
+            door = cls._listen(agent, address)
+            if not address.is_local:
+                is_specific = network.is_ip(address.host) and address.host not in ("0.0.0.0", "::")
+                agent.open_to_network(
+                    settings.interface or (address.host if is_specific else "::1")
+                )
         except OSError as error:
             raise await _explain(agent, address, error) from error
-        if not address.is_loopback and not agent.token:
+        if not address.is_local and not agent.token:
             logger.warning(
                 "Listening on %s without a token: anyone who can reach it can join. "
                 "Set AIOCOLL_TOKEN to the same secret for all ranks",
-                address,
+                door.address,
             )
-        return cls(agent, address._replace(port=listener.getsockname()[1]), answering)
+        return door
+
+    @classmethod
+    async def take_over(cls, agent: Agent, address: Address, own_ip: str | None) -> "Door":
+        """Open the address of a rank 0 that has gone, or the nearest one that is free.
+
+        `own_ip` is given if that rank was on another host.
+        """
+        address = address._replace(host=own_ip) if own_ip else address
+        for _ in range(10):
+            try:
+                door = cls._listen(agent, address)
+                break
+            except OSError:
+                await asyncio.sleep(0.01)
+        else:
+            spare = Address(f"@aiocoll-door-{agent.contact.agent}", 0)
+            door = cls._listen(agent, spare if address.is_unix else address._replace(port=0))
+        door.may_be_taken_over = True
+        return door
+
+
+os.register_at_fork(after_in_child=Door._open.clear)
 
 
 async def _explain(agent: Agent, address: Address, error: OSError) -> AiocollError:
+    failed = f"rank 0 cannot listen on {address}"
+    if error.errno == errno.EADDRNOTAVAIL:
+        return AiocollError(f"{failed}: that is not an address of its host, {socket.gethostname()}")
     if error.errno != errno.EADDRINUSE:
-        return AiocollError(f"rank 0 cannot listen on {address}: {error.strerror or error}")
+        return AiocollError(f"{failed}: {error.strerror or error}")
+    taken = f"{failed}: {'it' if address.is_unix else f'port {address.port}'} is taken by another"
     try:
         async with asyncio.timeout(0.5):
-            (await knock(agent, address)).close()
+            (await reach(agent, address)).close()
     except (OSError, MismatchError):
-        return AiocollError(
-            f"rank 0 cannot listen on {address}: port {address.port} is taken by another "
-            "program. Choose another, or let `aiocoll run` pick one"
-        )
+        return AiocollError(f"{taken} program. Choose another, or let `aiocoll run` pick one")
     return MismatchError(
-        f"rank 0 cannot listen on {address}: port {address.port} is taken by another rank 0. "
-        "Either two processes were given rank 0, or an earlier job is still running"
+        f"{taken} rank 0. Either two processes were given rank 0, "
+        "or an earlier job is still running"
     )

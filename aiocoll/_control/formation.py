@@ -1,4 +1,7 @@
-"""From a plan to a seat for each member: the leader makes the shared log and deals it out."""
+"""From a plan to a seat for each member: the leader makes the shared log and deals it out.
+
+Across hosts there is nothing to deal out, and every pair of members connects instead.
+"""
 
 import asyncio
 import contextlib
@@ -8,9 +11,9 @@ from typing import Any
 
 from aiocoll._control.agent import Agent
 from aiocoll._control.messages import Contact, Enlist, Offer, Plan, Ready, Refusal
-from aiocoll._control.seat import Seat, Table, seat_on
+from aiocoll._control.seat import Seat, Table, relayed_seat, seat_on
 from aiocoll._control.wire import Wire, WireError
-from aiocoll._errors import name_ranks, summarize
+from aiocoll._errors import PeerLostError, name_ranks, summarize
 
 
 def _cpu_quota() -> float:
@@ -38,9 +41,22 @@ def _late(ranks: list[int], patience: float) -> Refusal:
     return Refusal("timeout", reason, ranks)
 
 
-class _Refused(Exception):
+class Refused(Exception):
     def __init__(self, refusal: Refusal) -> None:
         self.refusal = refusal
+
+
+def _refusal_for(error: BaseException, rank: int) -> Refusal:
+    """Blame the rank that `error` blames, or else the one that raised it."""
+    if isinstance(error, Refused):
+        return error.refusal
+    if isinstance(error, PeerLostError):
+        return Refusal("lost", str(error), error.ranks)
+    return _lost(rank, f"failed ({summarize(error)})")
+
+
+def spans_hosts(members: list[Contact]) -> bool:
+    return len({member.host for member in members}) > 1
 
 
 @contextlib.asynccontextmanager
@@ -50,7 +66,7 @@ async def take_seat(
     rank: int,
     *,
     with_slots: bool,
-    make_parcel: Callable[[], Awaitable[bytes]],
+    make_parcel: Callable[[], Awaitable[tuple[bytes, str]]],
     patience: float,
 ) -> AsyncIterator[Seat]:
     """Yield a seat for the block to own and start an engine on, then wait until all have."""
@@ -59,7 +75,7 @@ async def take_seat(
     else:
         forming = _follow(agent, plan, rank, patience)
     async with forming as seat:
-        seat.may_spin = _may_spin(plan.members, agent.contact)
+        seat.may_spin = not seat.is_relayed and _may_spin(plan.members, agent.contact)
         seat.shortest_peer_timeout = min(member.wishes.peer_timeout for member in plan.members)
         yield seat
 
@@ -69,7 +85,7 @@ async def _lead(
     agent: Agent,
     plan: Plan,
     with_slots: bool,
-    make_parcel: Callable[[], Awaitable[bytes]],
+    make_parcel: Callable[[], Awaitable[tuple[bytes, str]]],
     patience: float,
 ) -> AsyncIterator[Seat]:
     wires: dict[int, Wire] = {}
@@ -78,39 +94,85 @@ async def _lead(
     with agent.mailbox(plan.name) as take:
         try:
             async with limit:
-                await _collect(agent, plan, take, wires, awaited)
-                parcel = await make_parcel()
-                with contextlib.closing(Table(len(plan.members), with_slots)) as table:
-                    for rank, wire in wires.items():
-                        fds = table.descriptors_for(rank)
-                        with _blaming(rank):
-                            await wire.send(Offer(len(fds), parcel))
-                            await wire.send_descriptors(fds)
-                    seat = table.seat(0)
-                seat.parcel = parcel
+                await collect(agent, plan, take, wires, awaited)
+                parcel, address = await make_parcel()
+                if spans_hosts(plan.members):
+                    for wire in wires.values():
+                        wire.tell(Offer(0, parcel, address))
+                    seat = await _link_up(agent, plan, 0, awaited)
+                else:
+                    seat = await _deal(wires, with_slots, parcel, address)
+                seat.parcel, seat.address = parcel, address
                 yield seat
                 awaited.update(wires)
                 for rank, wire in wires.items():
-                    with _blaming(rank):
-                        _expect(await wire.receive(), Ready)
+                    with blaming(rank):
+                        expect(await wire.receive(), Ready)
                     awaited.remove(rank)
         except BaseException as error:
-            if isinstance(error, _Refused):
-                refusal = error.refusal
-            elif limit.expired():
+            refusal = _refusal_for(error, 0)
+            if limit.expired():
                 refusal = _late(sorted(awaited or [0]), patience)
-            else:
-                refusal = _lost(0, f"failed ({summarize(error)})")
             for wire in wires.values():
                 wire.tell(refusal)
-            if isinstance(error, _Refused) or limit.expired():
+            if isinstance(error, Refused) or limit.expired():
                 raise refusal.error() from None
             raise
         for wire in wires.values():
             wire.tell(Ready())
 
 
-async def _collect(
+async def _deal(wires: dict[int, Wire], with_slots: bool, parcel: bytes, address: str) -> Seat:
+    with contextlib.closing(Table(len(wires) + 1, with_slots)) as table:
+        for rank, wire in wires.items():
+            fds = table.descriptors_for(rank)
+            with blaming(rank):
+                await wire.send(Offer(len(fds), parcel, address))
+                await wire.send_descriptors(fds)
+        return table.seat(0)
+
+
+async def _link_up(agent: Agent, plan: Plan, rank: int, awaited: set[int]) -> Seat:
+    """Call every lower rank, and be called by every higher one."""
+    seat, name = relayed_seat(rank, len(plan.members)), f"{plan.name}/links"
+    callers: dict[int, Wire] = {}
+    try:
+        with agent.mailbox(name) as take:
+            for lower in range(rank):
+                with (
+                    blaming(lower),
+                    await agent.dial(plan.members[lower], Enlist(name, rank)) as wire,
+                ):
+                    seat.lifelines[lower] = wire.detach()
+            awaited.update(range(rank + 1, seat.size))
+            await collect(agent, plan, take, callers, awaited)
+            for higher, wire in callers.items():
+                seat.lifelines[higher] = wire.detach()
+    except BaseException:
+        seat.close()
+        raise
+    return seat
+
+
+async def _link_up_unless_refused(agent: Agent, plan: Plan, rank: int, leader: Wire) -> Seat:
+    linking = agent.spawn(_link_up(agent, plan, rank, set()))
+    refusal = agent.spawn(leader.receive())
+    try:
+        await asyncio.wait([linking, refusal], return_when=asyncio.FIRST_COMPLETED)
+        if refusal.done():
+            expect(refusal.result(), Refusal)
+        return linking.result()
+    except BaseException:
+        if linking.done() and not linking.exception():
+            linking.result().close()
+        raise
+    finally:
+        linking.cancel()
+        refusal.cancel()
+        await asyncio.wait([linking, refusal])
+
+
+async def collect(
     agent: Agent, plan: Plan, take: Any, wires: dict[int, Wire], awaited: set[int]
 ) -> None:
     """Wait for every member's connection, or for one of them to be gone."""
@@ -130,23 +192,23 @@ async def _collect(
         await asyncio.wait([taking, *watches], return_when=asyncio.FIRST_COMPLETED)
         for watch, rank in watches.items():
             if watch.done():
-                raise _Refused(_lost(rank))
+                raise Refused(_lost(rank))
     finally:
         for task in (taking, *watches):
             task.cancel()
 
 
 @contextlib.contextmanager
-def _blaming(rank: int) -> Any:
+def blaming(rank: int) -> Any:
     try:
         yield
     except (WireError, ConnectionRefusedError):
-        raise _Refused(_lost(rank)) from None
+        raise Refused(_lost(rank)) from None
 
 
-def _expect(message: Any, kind: type) -> Any:
+def expect(message: Any, kind: type) -> Any:
     if isinstance(message, Refusal):
-        raise _Refused(message)
+        raise Refused(message)
     if not isinstance(message, kind):
         raise WireError(f"expected {kind.__name__}, not {type(message).__name__}")
     return message
@@ -158,18 +220,21 @@ async def _follow(agent: Agent, plan: Plan, rank: int, patience: float) -> Async
     limit = asyncio.timeout(patience + min(1, patience))
     try:
         async with limit:
-            with _blaming(0), await agent.dial(plan.members[0], Enlist(plan.name, rank)) as wire:
-                offer = _expect(await wire.receive(), Offer)
+            with blaming(0), await agent.dial(plan.members[0], Enlist(plan.name, rank)) as wire:
+                offer = expect(await wire.receive(), Offer)
                 try:
-                    seat = seat_on(await wire.receive_descriptors(offer.descriptors), rank)
-                    seat.parcel = offer.parcel
+                    if offer.descriptors:
+                        seat = seat_on(await wire.receive_descriptors(offer.descriptors), rank)
+                    else:
+                        seat = await _link_up_unless_refused(agent, plan, rank, wire)
+                    seat.parcel, seat.address = offer.parcel, offer.address
                     yield seat
                 except Exception as error:
-                    wire.tell(_lost(rank, f"failed ({summarize(error)})"))
+                    wire.tell(_refusal_for(error, rank))
                     raise
                 wire.tell(Ready())
-                _expect(await wire.receive(), Ready)
-    except _Refused as refused:
+                expect(await wire.receive(), Ready)
+    except Refused as refused:
         raise refused.refusal.error() from None
     except TimeoutError:
         if limit.expired():

@@ -31,12 +31,13 @@ class Contact(msgspec.Struct, frozen=True):
     agent: str
     process: str
     pid: int
+    pid_namespace: int
     host: str  # equal for ranks that can pass descriptors to each other
     hostname: str
     cpus: list[int]
     wishes: Wishes
-    ip: str = ""
-    port: int = 0
+    ip: str = "127.0.0.1"
+    port: int = 0  # 0 if it listens only for its own host
 
 
 class _Message(msgspec.Struct, tag=True, frozen=True):
@@ -70,6 +71,9 @@ class Plan(_Message, frozen=True):
 
     name: str
     members: list[Contact]
+    backend: str = ""  # if it has been chosen
+    address: str = ""  # for newcomers to know
+    old_size: int = 0  # if it has grown
 
 
 _ERRORS: dict[str, type[AiocollError]] = {
@@ -103,6 +107,7 @@ class Offer(_Message, frozen=True):
 
     descriptors: Annotated[int, msgspec.Meta(ge=0, le=1024)]
     parcel: bytes
+    address: str
 
 
 class Ready(_Message, frozen=True):
@@ -113,7 +118,125 @@ class Watch(_Message, frozen=True):
     """Asks for nothing. The connection stays open for as long as both agents live."""
 
 
-Message = Hello | Waiting | Busy | Bye | Plan | Refusal | Enlist | Offer | Ready | Watch
+class Consult(_Message, frozen=True):
+    """Opens a plan's noticeboard."""
+
+    plan: str
+
+
+class Notice(_Message, frozen=True):
+    key: str
+    value: bytes | None  # None asks for it
+
+
+class Join(_Message, frozen=True):
+    """A newcomer waits for the job to grow."""
+
+    contact: Contact
+
+
+class Inspect(_Message, frozen=True):
+    """Asks what a rank is waiting for, or with `everyone`, what all that it knows are."""
+
+    everyone: bool
+
+
+class PendingWork(msgspec.Struct, frozen=True):
+    name: str
+    call: str
+    channel: str | int | None
+    age: float
+    state: str
+    waiting_for: list[Rank]
+
+
+class RankState(msgspec.Struct, frozen=True):
+    plan: str
+    rank: Rank
+    size: Rank
+    backend: str
+    origin: str
+    process: str
+    trouble: str = ""  # why it is broken, or gave no answer
+    unfinished: int = 0
+    pending: list[PendingWork] = []
+
+
+class Report(_Message, frozen=True):
+    states: list[RankState]
+
+
+# ---- Shrinking: see membership.py ----
+
+
+class Here(_Message, frozen=True):
+    lost: list[Rank]
+
+
+class Away(_Message, frozen=True):
+    pass
+
+
+class Leaving(_Message, frozen=True):
+    pass
+
+
+class Prepare(_Message, frozen=True):
+    number: int
+    gone: list[Rank]
+
+
+class Promise(_Message, frozen=True):
+    number: int
+    accepted: int
+    members: list[Rank]
+
+
+class Accept(_Message, frozen=True):
+    number: int
+    members: list[Rank]
+
+
+class Accepted(_Message, frozen=True):
+    number: int
+
+
+class Outbid(_Message, frozen=True):
+    number: int
+
+
+class Decide(_Message, frozen=True):
+    members: list[Rank]
+
+
+Note = Here | Away | Leaving | Prepare | Promise | Accept | Accepted | Outbid | Decide
+
+
+class Confer(_Message, frozen=True):
+    """Opens a connection for the notes of one communicator's shrinking."""
+
+    plan: str
+    size: Annotated[int, msgspec.Meta(ge=1, le=2**10)]
+    sender: Rank
+    rank: Rank
+    agent: str
+    tick: Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Letter(_Message, frozen=True):
+    number: int
+    note: Note
+
+
+class Ping(_Message, frozen=True):
+    pass
+
+
+Message = (
+    (Hello | Waiting | Busy | Bye | Plan | Refusal | Join)
+    | (Enlist | Offer | Ready | Watch | Consult | Notice)
+    | (Inspect | Report | Confer | Letter | Ping)
+)
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Message).decode

@@ -5,7 +5,7 @@ import contextlib
 import secrets
 from typing import Any, NoReturn
 
-from aiocoll._control import door
+from aiocoll._control import door, network
 from aiocoll._control.agent import Agent
 from aiocoll._control.messages import Busy, Bye, Contact, Hello, Plan, Refusal, Waiting
 from aiocoll._control.settings import Address, Settings
@@ -80,7 +80,9 @@ class Host:
             self._tell_all(Waiting(missing))
         else:
             members = [self._present[rank][0] for rank in range(self._settings.size)]
-            self._verdict.set_result(Plan(secrets.token_hex(16), members))
+            wires = [wire for _, wire in self._present.values() if wire]
+            plan = Plan(secrets.token_hex(16), network.make_reachable(members, wires))
+            self._verdict.set_result(plan)
 
     def _objection(self, hello: Hello) -> Refusal | None:
         size = self._settings.size
@@ -171,7 +173,7 @@ class Guest:
 
     async def _try(self, address: Address) -> Plan | None:
         try:
-            wire = await door.knock(self._agent, address)
+            wire = await door.knock(self._agent, self._settings)
         except OSError as error:
             self._detail = f" (the last attempt to reach it ended with: {error.strerror or error})"
             return None

@@ -6,34 +6,52 @@ from dataclasses import dataclass, field
 from aiocoll._control import descriptors
 from aiocoll._native import _core
 
+_NONE = -1
+
 
 @dataclass(kw_only=True)
 class Seat:
     rank: int
     size: int
     log_rank: int  # differs from `rank` only in a log that no peer shares
-    segment: int
-    heap: int
-    doorbells: list[int]
-    lifelines: list[int]  # read ends of pipes, which hang up when their rank dies
-    own_lifeline: int
+    doorbells: list[int]  # across hosts, only our own
+    # Each hangs up when its rank dies: the read end of a pipe or, across hosts, a socket.
+    lifelines: list[int]
+    own_lifeline: int = _NONE
+    segment: int = _NONE
+    heap: int = _NONE
     may_spin: bool = False
     shortest_peer_timeout: float = 30
     parcel: bytes = b""  # from the leader's backend to everyone's
+    address: str = ""  # where the leader listens for newcomers
     _closed: bool = field(default=False, init=False)
 
-    def descriptors(self) -> list[int]:
-        return [self.segment, self.heap, self.own_lifeline, *self.doorbells, *self.lifelines]
+    @property
+    def is_relayed(self) -> bool:
+        return self.segment == _NONE
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            for fd in self.descriptors():
-                descriptors.close(fd)
+            for fd in (
+                self.segment,
+                self.heap,
+                self.own_lifeline,
+                *self.doorbells,
+                *self.lifelines,
+            ):
+                if fd != _NONE:
+                    descriptors.close(fd)
+
+
+def relayed_seat(rank: int, size: int) -> Seat:
+    """Return a seat whose sockets are yet to be filled in."""
+    doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+    return Seat(rank=rank, size=size, log_rank=rank, doorbells=[doorbell], lifelines=[_NONE] * size)
 
 
 def seat_on(fds: list[int], rank: int) -> Seat:
-    """Take over descriptors in the order of `Seat.descriptors`."""
+    """Take over descriptors in the order of `Table.descriptors_for`."""
     segment, heap, own_lifeline, *rest = fds
     size = len(rest) // 2
     return Seat(

@@ -1,6 +1,5 @@
 """What `connect` was told, completed from the launcher's variables and checked."""
 
-import ipaddress
 import math
 import numbers
 import operator
@@ -9,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from aiocoll._control import launchers, network
 from aiocoll._errors import LimitError
 from aiocoll._native import _core
 
@@ -26,14 +26,18 @@ class Address(NamedTuple):
     port: int
 
     def __str__(self) -> str:
+        if self.is_unix:
+            return self.host
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
-    def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+    def is_unix(self) -> bool:
+        """An abstract Unix socket, for jobs on one host whose launcher gives no address."""
+        return self.host.startswith("@")
+
+    @property
+    def is_local(self) -> bool:
+        return self.is_unix or network.is_loopback(self.host)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,11 +55,17 @@ class Settings:
     peer_timeout: float = 30
     stall_timeout: float = 600
     nccl_config: Mapping[str, int | str] = field(default_factory=dict)
+    interface: str | None = None  # its address
+    store: Any = None
+    meets_in_store: bool = False  # without `store`, in torchrun's, which is at `address`
+    trace: str | None = None
 
 
 def parse_address(address: object) -> Address:
     if not isinstance(address, str):
         raise TypeError(f"address must be a str of the form 'host:port', not {address!r}")
+    if address.startswith("@") and 1 < len(address.encode()) <= 100:
+        return Address(address, 0)
     host, _, port = address.rpartition(":")
     bracketed = host.startswith("[") and host.endswith("]")
     if not host or not (port.isascii() and port.isdigit()) or (":" in host and not bracketed):
@@ -93,53 +103,65 @@ def check_size_limit(size: int) -> None:
         raise LimitError(f"size is {size}, past the limit of {_core.MAX_RANKS} ranks")
 
 
-def _int_variable(name: str) -> int | None:
-    if not (text := os.environ.get(name)):
-        return None
-    try:
-        return int(text)
-    except ValueError:
-        raise ValueError(f"the variable {name} is {text!r}, which is not an integer") from None
-
-
-def _address_variable() -> str | None:
-    host, port = os.environ.get("MASTER_ADDR"), _int_variable("MASTER_PORT")
-    return str(Address(host.strip("[]"), port)) if host and port is not None else None
+def launcher_address() -> Address | None:
+    launch = launchers.detect()
+    host, port = os.environ.get("MASTER_ADDR"), launchers.integer("MASTER_PORT")
+    if host and port is not None:
+        address = parse_address(str(Address(host.strip("[]"), port)))
+        # A job on one host stays on loopback, whatever its launcher calls that host.
+        is_named = not network.is_ip(address.host) and not launchers.agent_holds_the_port()
+        return address._replace(host="127.0.0.1") if launch.on_one_host and is_named else address
+    if launch.job and launch.on_one_host:
+        return Address(launchers.socket_name(launch.job), 0)
+    return None
 
 
 def local_rank(rank: int) -> int:
-    found = _int_variable("LOCAL_RANK")
+    found = launchers.detect().local_rank
     return rank if found is None else found
 
 
-def find_place(address: object, rank: object, size: object) -> dict[str, Any]:
+def _no_address() -> ValueError:
+    unknown = "connect does not know its address (MASTER_ADDR and MASTER_PORT)."
+    if how := launchers.detect().how_to_pass:
+        return ValueError(
+            f"{unknown} This launcher gives none, and the ranks are on several hosts. Set both "
+            f"to a free port on rank 0's host, as in: {how}"
+        )
+    return ValueError(f"{unknown} {_HOW_TO_LAUNCH}")
+
+
+def find_place(address: object, rank: Any, size: Any, store: object = None) -> dict[str, Any]:
     """Return the fields of `Settings` that say who this rank is and where the ranks meet."""
-    size = _int_variable("WORLD_SIZE") if size is None else as_int("size", size)
-    # Someone who asks for a communicator of one does not mean the launcher's.
-    alone = size == 1 and _int_variable("WORLD_SIZE") != 1
+    launch = launchers.detect()
+    size = launch.size if size is None else as_int("size", size)
     if rank is None:
-        rank = 0 if size == 1 else _int_variable("RANK")
+        rank = 0 if size == 1 else launch.rank
     rank = None if rank is None else as_int("rank", rank)
-    if address is None and not alone:
-        address = _address_variable()
     parsed = None if address is None else parse_address(address)
+    if size is not None:
+        check_place(0, size)
     if size is None or rank is None:
         unknown = "size (WORLD_SIZE)" if size is None else "rank (RANK)"
         raise ValueError(f"connect does not know its {unknown}. {_HOW_TO_LAUNCH}")
     check_place(rank, size)
     check_size_limit(size)
-    if size > 1 and parsed is None:
-        raise ValueError(
-            f"connect does not know its address (MASTER_ADDR and MASTER_PORT). {_HOW_TO_LAUNCH}"
-        )
-    if size > 1 and parsed is not None and not parsed.port:
+    place = {"rank": rank, "size": size, "local_rank": local_rank(rank)}
+    if store is not None:
+        if parsed:
+            raise ValueError("connect takes an address or a store, not both")
+        if not (callable(getattr(store, "set", None)) and callable(getattr(store, "get", None))):
+            raise TypeError(f"store must have set and get, as torch's have, but it is {store!r}")
+        return {**place, "store": store, "meets_in_store": True}
+    # Someone who asks for a communicator of one does not mean the launcher's.
+    if parsed is None and (size > 1 or launch.size == 1):
+        parsed = launcher_address()
+        place["meets_in_store"] = parsed is not None and launchers.agent_holds_the_port()
+    if parsed is None and size > 1:
+        raise _no_address()
+    if size > 1 and parsed and not (parsed.port or parsed.is_unix):
         raise ValueError(f"address is '{parsed}', but the other ranks could not find port 0")
-    return {
-        "address": parsed or Address("127.0.0.1", 0),
-        "rank": rank,
-        "size": size,
-        "local_rank": local_rank(rank),
-    }
+    return {**place, "address": parsed or Address("127.0.0.1", 0)}
 
 
 def _one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
@@ -156,6 +178,7 @@ def check_options(
     ordering: object = "matched",
     timeout: object = None,
     nccl_config: object = None,
+    interface: object = None,
     **patience: object,
 ) -> dict[str, Any]:
     """Return the other fields of `Settings`."""
@@ -170,7 +193,13 @@ def check_options(
         raise TypeError(f"token must be a str, not a {type(token).__name__}")
     if nccl_config is not None and not isinstance(nccl_config, Mapping):
         raise TypeError(f"nccl_config must map NCCL's field names to values, not {nccl_config!r}")
+    if interface is None:
+        interface = os.environ.get("AIOCOLL_INTERFACE") or None
+    elif not isinstance(interface, str):
+        raise TypeError(f"interface must be a name or an address, not {interface!r}")
     return {
+        "interface": interface and network.address_of(interface),
+        "trace": os.environ.get("AIOCOLL_TRACE") or None,
         "backend": backend,
         "device": device,
         "token": token,

@@ -2,6 +2,7 @@
 
 import array
 import asyncio
+import contextlib
 import hmac
 import os
 import secrets
@@ -117,6 +118,15 @@ class Wire:
             raise WireError(f"a message was damaged: {error}") from error
         return message
 
+    async def receive_until_closed(self) -> None:
+        with contextlib.suppress(WireError):
+            while True:
+                await self.receive()
+
+    def detach(self) -> int:
+        """Return a descriptor for the connection, which outlives this object."""
+        return descriptors.keep_private(os.dup(self.socket.fileno()))
+
     async def send_descriptors(self, fds: list[int]) -> None:
         for start in range(0, len(fds), _DESCRIPTORS_AT_ONCE):
             batch = array.array("i", fds[start : start + _DESCRIPTORS_AT_ONCE])
@@ -147,6 +157,11 @@ class Wire:
 
     async def shake_hands(self, token: str | None, *, accepting: bool) -> None:
         """Raise `MismatchError` if the other end is aiocoll with another version or token."""
+        if not token and self.socket.family == socket.AF_UNIX:
+            # An abstract socket has no permissions, so without a token only the user's own pass.
+            credentials = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            if struct.unpack("iII", credentials)[1] != os.geteuid():
+                raise MismatchError("the other end belongs to another user, and there is no token")
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
                 await self._shake_hands((token or "").encode(errors="surrogateescape"), accepting)

@@ -46,7 +46,7 @@ class Ticket:
         timeout: float | None,
         input: View | None,
         output: View | None,
-        device_scalar: int | None,
+        gpu_argument: int | None,
         /,
     ) -> None: ...
     def _submit(
@@ -74,27 +74,38 @@ class Ticket:
         """Return each rank's record, once matched."""
     def _evidence(self) -> tuple[list[bytes | None], bytes | None, list[int], int]:
         """Return each rank's entry, the entry that ended this, who was missing, and its place."""
+    def _timing(self) -> tuple[int, int, int, int]:
+        """Return when it was issued, matched and finished, in monotonic ns, and its bytes."""
     def _take_result(self) -> Memory | None: ...
+
+    # For Gloo alone, between `take_matched` and `complete`.
+    def _layout(self) -> tuple[int, int, list[tuple[int, int, int, int, int]]]:
+        """Return the addresses of input and output (0 if strided), and for each rank the offset
+        and length of what it needs, those of what it gives, and where that starts in its input."""
+    def _read(self, offset: int, address: int, bytes: int, /) -> None: ...
+    def _write(self, offset: int, address: int, bytes: int, /) -> None: ...
+    def _reduce(self, into: int, sources: list[int], bytes: int, /) -> None: ...
 
 class Engine:
     def __init__(
         self,
         *,
-        segment: mmap,
+        backend: str,
+        segment: mmap | None,  # without one, `lifelines` are the sockets of a relay
         log_rank: int,
         doorbells: list[int],
         lifelines: list[int],
         service_fd: int,
         rank: int,
         size: int,
-        on_gpu: bool,
         direct: bool,
+        tracing: bool,
         may_spin: bool,
         peer_timeout: float,
         shortest_peer_timeout: float,
     ) -> None: ...
     def reap(self) -> list[Any]:
-        """Let go of finished tickets, and return those that failed."""
+        """Let go of finished tickets, and return those that failed or, when tracing, all."""
     def announce(self, entry_type: int, reason: bytes, scope: Scope = ..., /) -> None: ...
     def fault(self) -> tuple[bytes, list[int]] | None:
         """Return the entry that ended the communicator, and who was missing if it timed out."""
@@ -104,8 +115,27 @@ class Engine:
     def unfinished(self) -> int: ...
     def set_heap(self, address: int, bytes: int, /) -> None: ...
     def close(self) -> None: ...
+    def start_watching(self) -> None:
+        """All ranks have started, so from now on silence counts against them."""
+    def exclude(self, rank: int, /) -> None: ...
+    def is_excluded(self) -> bool: ...
+    def pending(self, most: int, /) -> list[tuple[Any, int, list[int]]]:
+        """Return the oldest unfinished tickets, each with its stage and the ranks it awaits."""
+    def stats(self) -> bytes: ...
+    def peers(self) -> list[tuple[float, bool, bool, bool]]:
+        """For each rank of the log: its silence, and if it has died, finished, seen the fault."""
+
+    # For Gloo alone.
+    def take_matched(self) -> Any:
+        """Block until there is a ticket to run. None once stopped."""
+    def complete(self, ticket: Ticket, /) -> None: ...
+    def stop_handing_off(self) -> None: ...
 
     # For NCCL alone.
+    def expect_teams(self, change: int, /) -> None: ...
+    def team(
+        self, team: int, root_ranks: list[int], rank: int, comm: int, service_fd: int, /
+    ) -> Engine: ...
     def start_launcher(
         self,
         functions: list[int],

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import aiocoll
-from aiocoll.cli import bench, info, run
+from aiocoll.cli import bench, info, inspect, run
 
 __all__ = ["main"]
 
@@ -21,6 +21,7 @@ _app = typer.Typer(
 _app.command(context_settings={"allow_interspersed_args": False})(run.run)
 _app.command()(info.info)
 _app.command()(bench.bench)
+_app.command()(inspect.inspect)
 
 
 def _print_version(wanted: bool) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import os
 import re
 import sys
 from collections.abc import Collection
@@ -12,7 +11,8 @@ from typing import Annotated
 import typer
 
 from aiocoll._arrays.dtypes import NUMBERS
-from aiocoll._control.settings import BACKENDS, ORDERINGS, find_place
+from aiocoll._control import launchers
+from aiocoll._control.settings import BACKENDS, ORDERINGS
 from aiocoll.cli.launch import launch
 from aiocoll.cli.launch.plan import Plan
 from aiocoll.cli.run import check_size
@@ -77,12 +77,8 @@ def bench(
 
 
 def _under_a_launcher() -> bool:
-    try:
-        find_place(None, None, None)
-    except ValueError:
-        # If its variables are wrong, let `connect` say so.
-        return bool(os.environ.get("RANK") or os.environ.get("WORLD_SIZE"))
-    return True
+    launch = launchers.detect()
+    return launch.rank is not None or launch.size is not None
 
 
 def _one_of(option: str, value: str, choices: Collection[str]) -> str:

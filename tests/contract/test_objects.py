@@ -8,6 +8,7 @@ import typing
 
 import msgspec
 import numpy as np
+import pytest
 
 import aiocoll
 from tests.contract.checks import (
@@ -122,14 +123,19 @@ async def test_objects_take_one_place_each_and_need_no_waiting_between(comm):
 
 @on_ranks(2)
 async def test_an_objects_arrays_are_read_at_its_place_in_the_order(comm):
-    """Promise 2: it sees the collectives before it, and not those after it."""
+    """Promise 2: it sees the collectives before it, and none may write to it meanwhile."""
     for length in (1, 300_000):
         x = own(comm, length)
+        if comm.rank:
+            await comm.recv(0)
         comm.all_reduce(x)
         works = [comm.broadcast_object({"x": x}), comm.all_gather_object({"x": x})]
-        last = comm.all_reduce(x)
+        if not comm.rank:
+            with pytest.raises(ValueError, match="x overlaps an array that broadcast_object has"):
+                comm.all_reduce(x)
+            await comm.send(np.zeros(0), 1)
         broadcast, gathered = [await work for work in works]
-        assert_filled(await last, 6)
+        assert_filled(await comm.all_reduce(x.copy()), 6)
         assert_filled(gathered[1 - comm.rank]["x"], 3)
         if comm.rank:
             assert_filled(broadcast["x"], 3)

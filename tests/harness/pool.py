@@ -22,7 +22,7 @@ _GRACE = 5
 
 def backends():
     """Return the backends that the contract suite runs on."""
-    default = "nccl" if ON_REAL_GPU else "shm,nccl"
+    default = "nccl" if ON_REAL_GPU else "shm,nccl,gloo"
     return os.environ.get("AIOCOLL_TEST_BACKENDS", default).split(",")
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import math
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from aiocoll._arrays.array import UNKNOWN_DEVICE, Array, Shape, view_of
 from aiocoll._arrays.device_array import DeviceArray
 from aiocoll._arrays.dtypes import DType
 from aiocoll._backends.nccl import cuda, library, memory, nvtx
-from aiocoll._backends.nccl.handle import Handle, poll_until
+from aiocoll._backends.nccl.handle import Handle, abort_together, poll_until
 from aiocoll._backends.protocol import Backend
 from aiocoll._errors import (
     AiocollError,
@@ -29,6 +30,9 @@ from aiocoll._native import _core
 _FIRST_WITH_FP8 = 22400
 # How long an abort waits for a call on the handle to return. Aborting is what ends a stuck one.
 _HANDLE_PATIENCE = 1.0
+# Finalize may wait for ranks that close much later, or never. With no work left, aborting the
+# handle instead loses nothing.
+_FINALIZE_PATIENCE = 2.0
 
 
 class _GaveUp(Exception):
@@ -44,7 +48,9 @@ class NcclBackend(Backend):
         self.device = device
         self._cleanup = contextlib.ExitStack()
         self._handle: Handle | None = None
-        self._launching = self._retired = False
+        self._launching = self._retired = self._lent = False
+        self._teams: set[Handle] = set()  # of the communicators that share this launcher
+        self._root = self
         self._registrations: dict[int, tuple[int, object]] = {}  # by address: handle and owner
         self._providing = threading.Lock()
 
@@ -70,6 +76,10 @@ class NcclBackend(Backend):
             for name in _core.GPU_FUNCTIONS[:-2]
         ]
 
+        # Before this version, ranks of one process write straight into each other's buffers, and
+        # staging memory is not open to that.
+        if library.version() < (2, 24, 0):
+            os.environ.setdefault("NCCL_P2P_DIRECT_DISABLE", "1")
         self._handle = handle = Handle(context)
         handle.init(runtime.seat.parcel, runtime.rank, runtime.size, runtime.settings.nccl_config)
         handle.settle("ncclCommInitRankConfig", runtime.check_opening)
@@ -114,10 +124,13 @@ class NcclBackend(Backend):
         engine.halt_launcher()
         with self._providing:
             self._retired = True
-        taken = engine.take_handle(_HANDLE_PATIENCE)
+        patience = self.runtime.settings.peer_timeout if self._lent else _HANDLE_PATIENCE
+        taken = engine.take_handle(patience)
         try:
-            if self._handle:
-                self._handle.abort()
+            # Each may wait for another's stuck kernels, so none may wait for its turn.
+            abort_together(
+                [*filter(None, [self._handle]), *filter(Handle.claim, self._teams.copy())]
+            )
         finally:
             if taken:
                 engine.return_handle()
@@ -127,23 +140,25 @@ class NcclBackend(Backend):
             self._registrations.clear()
 
     def finalize(self) -> None:
-        runtime, handle = self.runtime, self._handle
-        assert handle is not None
-        runtime.engine.halt_launcher()
-        runtime.engine.join_launcher()
-        if trouble := runtime.engine.trouble():
+        engine = self.runtime.engine
+        engine.halt_launcher()
+        engine.join_launcher()
+        if trouble := engine.trouble():
             raise self.explain(*trouble)
-        if not runtime.engine.take_handle(runtime.settings.peer_timeout):
+        self._start_finalizing()
+
+    def _start_finalizing(self) -> None:
+        engine = self.runtime.engine
+        assert self._handle is not None
+        if not engine.take_handle(self.runtime.settings.peer_timeout):
             raise OperationTimeoutError("closing: the NCCL handle is still borrowed")
         try:
             self._retired = True
             while self._registrations:
-                library.call(
-                    "ncclCommDeregister", handle.value, self._registrations.popitem()[1][0]
-                )
-            library.call("ncclCommFinalize", handle.value)
+                self._forget(next(iter(self._registrations)))
+            library.call("ncclCommFinalize", self._handle.value)
         finally:
-            runtime.engine.return_handle()
+            engine.return_handle()
 
     def release(self) -> None:
         with self._cleanup:
@@ -151,11 +166,10 @@ class NcclBackend(Backend):
                 self._destroy(self._handle)
 
     def _destroy(self, handle: Handle) -> None:
-        """Finalize and Destroy may each wait for the other ranks of this host to close."""
         started = time.monotonic()
 
         def check() -> None:
-            if time.monotonic() - started >= self.runtime.patience_for_release:
+            if time.monotonic() - started >= _FINALIZE_PATIENCE:
                 raise _GaveUp
 
         try:
@@ -186,10 +200,16 @@ class NcclBackend(Backend):
             break
         raise self.runtime.ending() or ClosedError("the communicator is closed")
 
+    def lend_handle(self) -> int:
+        handle = self.take_handle()
+        self._root._lent = True
+        return handle
+
     def return_handle(self) -> None:
         """Wait for anything that the borrower left in progress, which would fail our next call."""
+        self._root._lent = False
         try:
-            if self._handle and not self._retired:
+            if self._handle and not (self._retired or self._root._retired):
                 self._handle.settle("a call on the borrowed handle", self._check_unbroken)
         except _GaveUp:
             pass
@@ -217,6 +237,13 @@ class NcclBackend(Backend):
                 )
                 self._registrations[address] = registration.value or 0, owner
 
+    def _forget(self, address: int) -> None:
+        registration, _ = self._registrations.pop(address, (0, None))
+        # Where registering gains nothing, older versions give no handle and refuse to take one.
+        if registration and self._handle:
+            with self._context.current():
+                library.call("ncclCommDeregister", self._handle.value, registration)
+
     def deregister(self, address: int) -> None:
         if address not in self._registrations:
             return
@@ -227,9 +254,7 @@ class NcclBackend(Backend):
             poll_until(self.runtime.quiet.is_set, lambda: None)
             return
         try:
-            if self._handle and (registration := self._registrations.pop(address, None)):
-                with self._context.current():
-                    library.call("ncclCommDeregister", self._handle.value, registration[0])
+            self._forget(address)
         finally:
             self.runtime.engine.return_handle()
 
@@ -293,3 +318,52 @@ class NcclBackend(Backend):
             memory.copy(self.device, source, target, streams)
         else:
             super().copy(source, target)
+
+
+class NcclTeamBackend(NcclBackend):
+    """For a communicator that was split from another, whose launcher runs its work."""
+
+    def __init__(self, parent: NcclBackend, handle: int) -> None:
+        super().__init__(parent.device)
+        self._root, self._capability = parent._root, parent._capability
+        self._context = parent._context
+        self._handle = self._own = Handle(parent._context, handle)
+        self._claimed = False
+        self._root._teams.add(self._own)
+
+    def open(self) -> None:
+        # The parent may finish releasing first.
+        self._context = cuda.Context(self.device)
+        self._cleanup.callback(self._context.release)
+        cuda.call("cuCtxSetCurrent", self._context.handle)
+        cuda.relax_capture_mode()
+
+    def serve(self) -> None:
+        pass
+
+    def _claim(self) -> bool:
+        self._claimed = self._claimed or self._own.claim()
+        self._root._teams.discard(self._own)
+        return self._claimed
+
+    def abort(self) -> None:
+        """All its ranks launch what was matched before it ended, so that can finish by itself."""
+        engine = self.runtime.engine
+        poll_until(lambda: not engine.unfinished(), lambda: None)
+        self._retired = True
+        if engine.take_handle(self.runtime.settings.peer_timeout):
+            engine.return_handle()
+        if self._claim():
+            self._own.abort()
+        else:
+            poll_until(self._root.runtime.quiet.is_set, lambda: None)
+        self._registrations.clear()
+
+    def finalize(self) -> None:
+        if self._claim():
+            self._start_finalizing()
+
+    def release(self) -> None:
+        if not self._claimed:
+            self._handle = None
+        super().release()

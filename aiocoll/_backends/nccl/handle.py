@@ -3,7 +3,7 @@
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from aiocoll._backends.nccl import abi, cuda, library
@@ -23,23 +23,24 @@ def poll_until(is_over: Callable[[], object], check: Callable[[], None]) -> None
         time.sleep(min(0.005, (time.monotonic() - started) / 8))
 
 
-def _on_a_spare_thread(context: cuda.Context, name: str, *args: Any) -> None:
-    """Make a call that, if it fails, leaves a group open on its thread for good."""
+def _on_spare_threads(calls: Iterable[Callable[[], None]]) -> None:
     errors: list[Exception] = []
 
-    def run() -> None:
+    def run(call: Callable[[], None]) -> None:
         try:
-            cuda.call("cuCtxSetCurrent", context.handle)
-            library.call(name, *args)
+            call()
         except Exception as error:
             errors.append(error)
 
-    thread = threading.Thread(target=run, name=f"aiocoll-{name}", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # the interpreter is exiting, so this thread has no later calls to spoil
-        run()
-    else:
+    threads = []
+    for call in calls:
+        thread = threading.Thread(target=run, args=[call], name="aiocoll-call", daemon=True)
+        try:
+            thread.start()
+            threads.append(thread)
+        except RuntimeError:  # the interpreter is exiting
+            run(call)
+    for thread in threads:
         thread.join()
     if errors:
         raise errors.pop()
@@ -48,10 +49,15 @@ def _on_a_spare_thread(context: cuda.Context, name: str, *args: Any) -> None:
 class Handle:
     """Its user must see to it that only one call is made at a time."""
 
-    def __init__(self, context: cuda.Context) -> None:
+    def __init__(self, context: cuda.Context, value: int | None = None) -> None:
         self._context = context
+        self._unclaimed = threading.Lock()
         # NCCL may write here from a thread of its own, until the communicator is freed.
-        self._slot = ctypes.c_void_p()
+        self._slot = ctypes.c_void_p(value)
+
+    def claim(self) -> bool:
+        """Return True to the first who asks, who must then end the communicator."""
+        return self._unclaimed.acquire(blocking=False)
 
     @property
     def value(self) -> int:
@@ -63,7 +69,8 @@ class Handle:
             library.require(f"The config field {name}", abi.CONFIG_FIELDS[name][1])
         identity = abi.UniqueId.from_buffer_copy(unique_id)
         arguments = ctypes.byref(self._slot), size, identity, rank, ctypes.byref(config)
-        _on_a_spare_thread(self._context, "ncclCommInitRankConfig", *arguments)
+        # Before 2.27 its job lives in this thread's own storage, so the thread must stay.
+        library.call("ncclCommInitRankConfig", *arguments)
 
     def settle(self, call: str, check: Callable[[], None]) -> None:
         """Wait for what `call` started in the background."""
@@ -76,14 +83,17 @@ class Handle:
             return state.value == abi.Result.SUCCESS
 
         poll_until(has_settled, check)
-
-    def finalize(self, check: Callable[[], None]) -> None:
-        library.call("ncclCommFinalize", self.value)
-        self.settle("ncclCommFinalize", check)
+        # Before 2.26 a poll leaves the finished job uncollected, but this call collects it.
+        library.call("ncclCommCount", self.value, ctypes.byref(ctypes.c_int()))
 
     def destroy(self) -> None:
+        def call() -> None:
+            cuda.call("cuCtxSetCurrent", self._context.handle)
+            library.call("ncclCommDestroy", self.value)
+
         try:
-            _on_a_spare_thread(self._context, "ncclCommDestroy", self.value)
+            # If it fails, it leaves a group open on its thread, which would swallow the abort.
+            _on_spare_threads([call])
         except Exception:
             self.abort()
             raise
@@ -95,3 +105,21 @@ class Handle:
                 library.call("ncclCommAbort", self.value)
             finally:
                 self._slot.value = None
+
+
+def abort_together(handles: list[Handle]) -> None:
+    if len(handles) == 1:
+        handles[0].abort()
+    else:
+        _on_spare_threads(handle.abort for handle in handles)
+
+
+class SplitRequest(ctypes.Structure):
+    """What the launcher needs for `ncclCommSplit`; see `_native/nccl/launcher.h`."""
+
+    _fields_ = (
+        ("color", ctypes.c_int),
+        ("key", ctypes.c_int),
+        ("config", ctypes.POINTER(abi.ConfigStruct)),
+        ("child", ctypes.c_void_p),
+    )

@@ -10,7 +10,9 @@
 #include <string.h>
 #include <time.h>
 
+#ifndef MAX_RANKS /* a simulation may ask for more */
 #define MAX_RANKS 128
+#endif
 #define CACHE_LINE 64
 #define KIB ((uint64_t)1024)
 #define MICROSECOND ((uint64_t)1000)

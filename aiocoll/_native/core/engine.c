@@ -5,20 +5,25 @@
 void engine_call_service(Engine *engine) { eventfd_write(engine->options.service_fd, 1); }
 
 void engine_report(Engine *engine, const char *what, int64_t code) {
-    if (engine->trouble.what)
+    Engine *root = engine->root;
+    if (root->trouble.what)
         return;
-    engine->trouble.what = what;
-    engine->trouble.code = code;
-    engine_call_service(engine);
+    root->trouble = (Trouble){what, code};
+    engine_call_service(root);
 }
 
-static void wake_monitor(Engine *engine) { log_ring(&engine->log, engine->log.rank); }
+static void wake_monitor(Engine *engine) { log_ring(&engine->root->log, engine->root->log.rank); }
+
+/* A traced operation keeps its arrays until Python has seen it, so do not let too much gather. */
+static bool trace_is_due(Engine *engine, const Op *op) {
+    return ++engine->untraced == 1024 || op->input.bytes + op->output.bytes > 1024 * KIB;
+}
 
 void engine_finish(Engine *engine, Op *op, Outcome outcome) {
     *(op->earlier ? &op->earlier->later : &engine->oldest) = op->later;
     *(op->later ? &op->later->earlier : &engine->newest) = op->earlier;
     engine->unfinished--;
-    engine->eager -= op->eager;
+    engine->root->eager -= op->eager;
     if (call_is_collective(op->call)) {
         op->scope->unfinished--;
         op->scope->unfinished_bulk -= (op->call->flags & CALL_BULK) != 0;
@@ -28,10 +33,13 @@ void engine_finish(Engine *engine, Op *op, Outcome outcome) {
     if (engine->backend->release)
         engine->backend->release(engine->backend, op);
     op->outcome = outcome;
-    bool failed = outcome != OUTCOME_SUCCESS;
-    if ((failed && !engine->failed.first) || (engine->leaving && !engine->unfinished))
+    op->finished_at = now_ns();
+    stats_add(&engine->stats[op->call->kind], op);
+    bool failed = outcome != OUTCOME_SUCCESS, tracing = engine->options.tracing;
+    if ((failed && (tracing || !engine->failed.first)) || (tracing && trace_is_due(engine, op)) ||
+        ((engine->leaving || engine->broken) && !engine->unfinished))
         engine_call_service(engine);
-    queue_push(failed ? &engine->failed : &engine->succeeded, op);
+    queue_push(failed || tracing ? &engine->failed : &engine->succeeded, op);
     latch_advance(&op->latch, STAGE_DONE);
 }
 
@@ -46,91 +54,191 @@ void engine_complete(Engine *engine, Op *op) {
 }
 
 static void start_batch(Engine *engine, OpQueue batch) {
-    /* Nobody watches for this stage, so there is nobody to tell. */
-    for (Op *op = batch.first; op; op = op->next)
+    uint64_t now = engine->options.tracing ? now_ns() : 0;
+    for (Op *op = batch.first; op; op = op->next) {
+        /* Nobody watches for this stage, so there is nobody to tell. */
         atomic_store_explicit(&op->latch.stage, STAGE_MATCHED, memory_order_relaxed);
+        op->matched_at = now;
+    }
     engine->backend->start(engine->backend, batch);
 }
 
 /* Matched work is left to the backend, which knows when its buffers are quiet. */
-static void fail_unmatched(Engine *engine) {
+static void fail_unmatched(Engine *engine, Entry *fault) {
+    if (engine->broken)
+        return;
+    if (!engine->matcher.fault)
+        engine->matcher.fault = entry_retain(fault);
     engine->broken = true;
     matcher_clear(&engine->matcher);
     engine->posted.first = NULL;
-    for (Entry *entry; (entry = engine->outbox); entry_release(entry))
-        engine->outbox = entry->next;
+    engine->unread = 0;
     for (Op *op = engine->oldest, *later; op; op = later) {
         later = op->later;
         if (latch_stage(&op->latch) == STAGE_UNMATCHED)
             engine_finish(engine, op, OUTCOME_BROKEN);
     }
-    wake_monitor(engine);
     engine_call_service(engine);
 }
 
-static void flush_outbox(Engine *engine) {
-    for (Entry *entry; (entry = engine->outbox) && log_append(&engine->log, entry);) {
-        engine->outbox = entry->next;
+static void release_all(Entry **first) {
+    for (Entry *entry; (entry = *first); entry_release(entry))
+        *first = entry->next;
+}
+
+static void end_log(Engine *root) {
+    for (Engine *engine = root; engine; engine = engine->next_team)
+        fail_unmatched(engine, root->matcher.fault);
+    release_all(&root->outbox);
+    log_tell_broken(&root->log, root->matcher.fault);
+    wake_monitor(root);
+}
+
+static void flush_outbox(Engine *root) {
+    for (Entry *entry; (entry = root->outbox) && log_append(&root->log, entry);) {
+        root->outbox = entry->next;
         entry_release(entry);
     }
 }
 
-static void read_log(Engine *engine) {
+static void take_in(Engine *engine, Entry *entry) {
     Matcher *matcher = &engine->matcher;
-    for (Entry *entry; !engine->broken && (entry = log_read(&engine->log));) {
-        if (entry->header.type == ENTRY_CALLS && entry->header.rank == engine->log.rank)
+    if (engine->broken)
+        return;
+    if (entry->header.rank == matcher->rank && !entry_is_farewell(&entry->header)) {
+        engine->unread--;
+        if (entry->header.type == ENTRY_CALLS)
             entry->ops = queue_pop(&engine->posted);
-        matcher_feed(matcher, entry);
-        if (entry->header.type == ENTRY_LEAVE && engine->options.direct)
-            engine_call_service(engine);
-        entry_release(entry);
-        for (Op *op; (op = queue_pop(&matcher->concluded));)
-            engine_finish(engine, op, op->outcome);
-        if (matcher->matched.first) {
-            start_batch(engine, matcher->matched);
-            matcher->matched.first = NULL;
-        }
-        if (matcher->fault)
-            fail_unmatched(engine);
     }
+    matcher_feed(matcher, entry);
+    if (entry->header.type == ENTRY_LEAVE)
+        engine_call_service(engine);
+    for (Op *op; (op = queue_pop(&matcher->concluded));)
+        engine_finish(engine, op, op->outcome);
+    if (matcher->matched.first) {
+        start_batch(engine, matcher->matched);
+        matcher->matched.first = NULL;
+    }
+    if (matcher->fault)
+        engine == engine->root ? end_log(engine) : fail_unmatched(engine, matcher->fault);
+}
+
+static void deliver(Engine *root, Entry *entry) {
+    Engine *engine = root;
+    while (engine && engine->team != entry->header.scope.team)
+        engine = engine->next_team;
+    if (engine) {
+        take_in(engine, entry);
+    } else if (root->expected_teams) {
+        entry->next = NULL;
+        *(root->strays ? &root->strays_last->next : &root->strays) = entry_retain(entry);
+        root->strays_last = entry;
+    }
+    entry_release(entry);
+}
+
+static void read_log(Engine *root) {
+    for (Entry *entry; !root->broken && (entry = log_read(&root->log));)
+        deliver(root, entry);
 }
 
 void engine_advance(Engine *engine) {
-    read_log(engine);
-    if (engine->outbox) {
-        flush_outbox(engine);
-        read_log(engine);
+    Engine *root = engine->root;
+    read_log(root);
+    if (root->outbox) {
+        flush_outbox(root);
+        read_log(root);
     }
+    if (root->log.relay && !root->stopping && relay_flush(root->log.relay))
+        wake_monitor(root);
 }
 
 void engine_listen(Engine *engine) {
-    bool urgent = engine->eager || engine->leaving || engine->outbox;
-    log_listen(&engine->log, urgent ? LISTEN_WAITING : LISTEN_DOZING);
-    engine_advance(engine);
+    Engine *root = engine->root;
+    bool urgent = root->eager || root->leaving || root->outbox;
+    log_listen(&root->log, urgent ? LISTEN_WAITING : LISTEN_DOZING);
+    engine_advance(root);
 }
 
 static void post(Engine *engine, Entry *entry) {
+    Engine *root = engine->root;
+    entry->audience = engine == root ? entry->header.scope.members : (Ranks){0};
+    for (int rank = 0; engine != root && rank < engine->matcher.size; rank++)
+        if (ranks_has(entry->header.scope.members, rank))
+            ranks_add(&entry->audience, engine->root_ranks[rank]);
+    entry->header.scope.team = engine->team;
     entry->next = NULL;
-    *(engine->outbox ? &engine->outbox_last->next : &engine->outbox) = entry;
-    engine->outbox_last = entry;
-    flush_outbox(engine);
+    engine->unread++;
+    *(root->outbox ? &root->outbox_last->next : &root->outbox) = entry;
+    root->outbox_last = entry;
+    flush_outbox(root);
 }
 
-void engine_break(Engine *engine, Entry *farewell) {
-    farewell->header.scope.members = ranks_all(engine->log.size);
+void engine_break(Engine *root, Entry *farewell) {
+    farewell->audience = farewell->header.scope.members = ranks_all(root->log.size);
     /* It overtakes the outbox, and is read back at once: there is never a second. */
-    if (!engine->broken)
-        log_append(&engine->log, farewell);
+    if (!root->broken)
+        log_append(&root->log, farewell);
     entry_release(farewell);
-    read_log(engine);
+    engine_advance(root);
 }
 
 void engine_post_about(Engine *engine, EntryType type, const Op *op) {
-    Entry *entry = entry_with_text(type, engine->log.rank, "", 0);
+    Entry *entry = entry_with_text(type, engine->matcher.rank, "", 0);
     entry->header.scope = op->scope->name;
     entry->header.id = op->id;
     entry->header.subject = call_is_collective(op->call) ? NO_PEER : (uint16_t)op->call->peer;
     post(engine, entry);
+}
+
+void engine_expect_teams(Engine *root, int change) {
+    engine_lock(root);
+    root->expected_teams += (unsigned)change;
+    if (!root->expected_teams)
+        release_all(&root->strays);
+    engine_unlock(root);
+}
+
+void engine_attach(Engine *engine, Engine *root, const EngineOptions *options) {
+    engine->options = *options;
+    engine->root = root;
+    engine->backend = root->backend;
+    engine->next_id = 1;
+    matcher_init(&engine->matcher, options->rank, options->size);
+    engine_lock(root);
+    engine->next_team = root->next_team;
+    root->next_team = engine;
+    /* Nothing in them can match before we have called, so reading them late changes no order. */
+    Entry *stray = root->strays;
+    root->strays = NULL;
+    for (Entry *next; stray; stray = next) {
+        next = stray->next;
+        deliver(root, stray);
+    }
+    if (root->broken)
+        fail_unmatched(engine, root->matcher.fault);
+    engine_unlock(root);
+}
+
+void engine_detach(Engine *engine) {
+    engine_lock(engine);
+    for (Engine *before = engine->root; before; before = before->next_team)
+        if (before->next_team == engine)
+            before->next_team = engine->next_team;
+    engine->broken = true;
+    engine_unlock(engine);
+}
+
+void engine_destroy(Engine *engine) {
+    matcher_destroy(&engine->matcher);
+    if (engine != engine->root)
+        return;
+    release_all(&engine->outbox);
+    release_all(&engine->strays);
+    if (engine->log.relay)
+        relay_free(engine->log.relay);
+    engine->backend->destroy(engine->backend);
+    pthread_mutex_destroy(&engine->lock);
 }
 
 /* Copies the calls into one entry, with the inputs that the backend wants to ride along. */
@@ -149,7 +257,8 @@ static Entry *pack(Engine *engine, Op *first, uint64_t bytes, unsigned count) {
         op->entry = entry_retain(entry);
         uint64_t extra = round_up(op->input.bytes, 8);
         bool room = op->input.bytes <= MAX_INLINE_BYTES && bytes + extra <= most;
-        if (engine->backend->describe(engine->backend, op, room)) {
+        op->eager = !engine->backend->describe;
+        if (!op->eager && engine->backend->describe(engine->backend, op, room)) {
             view_read(&op->input, 0, (char *)call + call->bytes, op->input.bytes);
             call->flags |= CALL_INLINE;
             call->bytes += (uint32_t)extra;
@@ -162,7 +271,7 @@ static Entry *pack(Engine *engine, Op *first, uint64_t bytes, unsigned count) {
     }
     entry->header = (EntryHeader){.bytes = (uint32_t)bytes,
                                   .type = ENTRY_CALLS,
-                                  .rank = (uint8_t)engine->log.rank,
+                                  .rank = (uint8_t)engine->matcher.rank,
                                   .count = (uint16_t)count,
                                   .id = engine->next_id,
                                   .scope = first->scope->name};
@@ -170,20 +279,22 @@ static Entry *pack(Engine *engine, Op *first, uint64_t bytes, unsigned count) {
 }
 
 static void enlist(Engine *engine, Op *op) {
+    Engine *root = engine->root;
+    op->engine = engine;
     op->id = engine->next_id++;
     op->earlier = engine->newest;
     *(engine->newest ? &engine->newest->later : &engine->oldest) = op;
     engine->newest = op;
     engine->unfinished++;
-    engine->eager += op->eager;
+    root->eager += op->eager;
     if (call_is_collective(op->call)) {
         op->scope->unfinished++;
         op->scope->unfinished_bulk += (op->call->flags & CALL_BULK) != 0;
     }
-    if (op->deadline < engine->next_deadline) {
-        engine->next_deadline = op->deadline;
-        if (op->deadline < engine->monitor_wakes_at)
-            wake_monitor(engine);
+    if (op->deadline < root->next_deadline) {
+        root->next_deadline = op->deadline;
+        if (op->deadline < root->monitor_wakes_at)
+            wake_monitor(root);
     }
 }
 
@@ -236,7 +347,7 @@ SubmitResult engine_submit(Engine *engine, Op *first) {
 /* Ends a caller's turn, after engine_listen: what it leaves undone, somebody will be woken for. */
 static void hand_over(Engine *engine, uint64_t give_up_at) {
     Step step;
-    while ((step = engine->backend->step(engine->backend, true)) == STEP_MOVED) {
+    while ((step = engine_step(engine, true)) == STEP_MOVED) {
         uint64_t now = now_ns();
         if (!give_up_at)
             give_up_at = now + CALLER_BUDGET;
@@ -257,7 +368,7 @@ static void spin(Engine *engine, const Op *op, uint64_t give_up_at) {
             engine_lock(engine);
             engine_advance(engine);
             engine_unlock(engine);
-        } else if (engine->backend->step(engine->backend, true) == STEP_DEFERRED) {
+        } else if (engine_step(engine, true) == STEP_DEFERRED) {
             return;
         } else {
             cpu_relax();
@@ -282,7 +393,7 @@ void engine_attend(Engine *engine, Op *op) {
     engine_lock(engine);
     if (!op->eager && latch_stage(&op->latch) != STAGE_DONE) {
         op->eager = true;
-        engine->eager++;
+        engine->root->eager++;
     }
     engine_listen(engine);
     engine_unlock(engine);
@@ -307,16 +418,18 @@ bool engine_withdraw(Engine *engine, Op *op) {
 
 void engine_announce(Engine *engine, EntryType type, const Scope *scope, const char *text,
                      size_t length) {
-    Entry *entry = entry_with_text(type, engine->log.rank, text, length);
-    entry->header.scope = scope ? scope->name : (ScopeName){.members = ranks_all(engine->log.size)};
+    Entry *entry = entry_with_text(type, engine->matcher.rank, text, length);
+    entry->header.scope =
+        scope ? scope->name : (ScopeName){.members = ranks_all(engine->matcher.size)};
     engine_lock(engine);
-    if (type == ENTRY_ABORT)
+    /* A team's abort takes its place in the order, so all its ranks still launch the same work. */
+    if (type >= ENTRY_ABORT && engine == engine->root)
         engine_break(engine, entry);
-    else if (engine->broken || (engine->leaving && type != ENTRY_GIVE_UP))
+    else if (engine->broken || (engine->leaving && type < ENTRY_GIVE_UP))
         entry_release(entry);
     else
         post(engine, entry);
-    engine->leaving |= type == ENTRY_LEAVE;
+    engine->leaving |= type == ENTRY_LEAVE || (type >= ENTRY_ABORT && engine != engine->root);
     engine_listen(engine);
     engine_unlock(engine);
     hand_over(engine, 0);
@@ -327,6 +440,8 @@ Op *engine_reap(Engine *engine, bool failures) {
     engine_lock(engine);
     Op *first = queue->first;
     queue->first = NULL;
+    if (failures)
+        engine->untraced = 0;
     engine_unlock(engine);
     return first;
 }

@@ -2,18 +2,21 @@
  *
  * Two kinds of thread drive it. A caller does what is quick, so that small operations need no
  * hand-over; the engine's own thread (monitor.c) does the rest, and whatever no caller is there
- * for. Neither touches a Python object. */
+ * for. Neither touches a Python object.
+ *
+ * Communicators that share a GPU must launch in one order. So one that is split from another on
+ * NCCL is a *team*: it has its own ranks and matcher, but its *root*'s log, lock, thread and
+ * backend. */
 #pragma once
 
 #include "log.h"
 #include "matcher.h"
+#include "stats.h"
 
 #include <pthread.h>
 
 #define MAX_IN_FLIGHT (1 << 18)
 #define CALLER_BUDGET (100 * MICROSECOND)
-
-typedef struct Engine Engine;
 
 typedef enum {
     STEP_IDLE,     /* nothing is running */
@@ -24,11 +27,12 @@ typedef enum {
 
 /* A matched operation in, a completion out. All but `step` are called under the engine's lock. */
 typedef struct Backend {
-    /* Sets flags in `op->call` and `op->eager`. True if the input should ride in the log. */
+    /* Sets flags in `op->call` and `op->eager`. True if the input should ride in the log.
+     * Without it, every operation is eager and none rides. */
     bool (*describe)(struct Backend *, Op *op, bool room_for_input);
     /* Takes what one entry matched. Each is later given to engine_finish or engine_complete. */
     void (*start)(struct Backend *, OpQueue batch);
-    /* A bounded amount of work, on whichever thread drives. */
+    /* A bounded amount of work, on whichever thread drives. May be NULL. */
     Step (*step)(struct Backend *, bool by_caller);
     /* Returns what the operation holds, however it ended. May be NULL. */
     void (*release)(struct Backend *, Op *op);
@@ -43,7 +47,8 @@ typedef struct {
 
 typedef struct {
     int rank, size;
-    bool direct; /* no matching: the log carries only departures */
+    bool direct;  /* no matching: the log carries only departures */
+    bool tracing; /* Python wants to see operations that succeed, too */
     bool may_spin;
     uint64_t peer_timeout;
     uint64_t shortest_peer_timeout; /* of any rank: our heartbeat must satisfy it */
@@ -51,24 +56,46 @@ typedef struct {
     int lifelines[MAX_RANKS];
 } EngineOptions;
 
+/* What the monitor knows of a peer. */
+typedef struct {
+    uint64_t silence;
+    bool dead;
+} Pulse;
+
 struct Engine {
     EngineOptions options;
     Backend *backend;
+    Engine *root;
+    void *gpu_comm;
+    atomic_bool broken;
+
+    /* Under the root's lock. */
+    Engine *next_team;
+    uint32_t team;
+    uint8_t root_ranks[MAX_RANKS];
+    Matcher matcher;
+    OpQueue posted;            /* the first operation of each entry not yet read back */
+    unsigned unread;           /* entries of any type that are not */
+    Op *oldest, *newest;       /* unfinished */
+    OpQueue succeeded, failed; /* for Python to let go of; when tracing, all count as failed */
+    unsigned untraced;
+    uint64_t next_id;
+    _Atomic unsigned unfinished;
+    bool leaving;
+    Stats stats[KINDS];
+
+    /* A root's alone. */
     Log log;
     pthread_t monitor;
-    atomic_bool stopping, broken;
-
-    pthread_mutex_t lock; /* for all below; never held while data moves in bulk */
-    Matcher matcher;
+    atomic_bool stopping, watching;
+    pthread_mutex_t lock;        /* for all below; never held while data moves in bulk */
     Entry *outbox, *outbox_last; /* entries for which the log has no room yet */
-    OpQueue posted;              /* the first operation of each entry not yet read back */
-    Op *oldest, *newest;         /* unfinished */
-    OpQueue succeeded, failed;   /* for Python to let go of */
-    uint64_t next_id, next_deadline, monitor_wakes_at;
-    _Atomic unsigned unfinished;
+    Entry *strays, *strays_last; /* for teams that may yet be attached */
+    unsigned expected_teams;
+    uint64_t next_deadline, monitor_wakes_at;
     unsigned eager;
-    bool leaving;
     Trouble trouble;
+    Pulse pulses[MAX_RANKS];
 };
 
 typedef enum { SUBMIT_OK, SUBMIT_CLOSED, SUBMIT_TOO_MANY, SUBMIT_TOO_LARGE } SubmitResult;
@@ -77,6 +104,12 @@ typedef enum { SUBMIT_OK, SUBMIT_CLOSED, SUBMIT_TOO_MANY, SUBMIT_TOO_LARGE } Sub
 int engine_start(Engine *engine, Backend *backend, const EngineOptions *options);
 void engine_stop(Engine *engine);
 void engine_destroy(Engine *engine);
+
+/* While any team is expected, entries for unknown ones are kept. */
+void engine_expect_teams(Engine *root, int change);
+/* `team` and `root_ranks` must be set. */
+void engine_attach(Engine *engine, Engine *root, const EngineOptions *options);
+void engine_detach(Engine *engine);
 
 /* Issues operations chained by `sibling` as one group. Their `call`s are copied. */
 SubmitResult engine_submit(Engine *engine, Op *first);
@@ -90,7 +123,7 @@ void engine_attend(Engine *engine, Op *op);
 /* False if there was nothing to withdraw, since the receive has timed out or never will match. */
 bool engine_withdraw(Engine *engine, Op *op);
 
-/* CLOSE (with a scope), LEAVE, GIVE_UP or ABORT. */
+/* CLOSE (with a scope), LEAVE, GIVE_UP, ABORT or INHERITED. */
 void engine_announce(Engine *engine, EntryType type, const Scope *scope, const char *text,
                      size_t length);
 
@@ -107,10 +140,14 @@ void engine_call_service(Engine *engine);
 void engine_advance(Engine *engine);
 void engine_listen(Engine *engine);
 void engine_post_about(Engine *engine, EntryType type, const Op *op);
-void engine_break(Engine *engine, Entry *farewell);
+void engine_break(Engine *root, Entry *farewell);
 
-static inline void engine_lock(Engine *engine) { pthread_mutex_lock(&engine->lock); }
-static inline void engine_unlock(Engine *engine) { pthread_mutex_unlock(&engine->lock); }
+static inline void engine_lock(Engine *engine) { pthread_mutex_lock(&engine->root->lock); }
+static inline void engine_unlock(Engine *engine) { pthread_mutex_unlock(&engine->root->lock); }
+
+static inline Step engine_step(Engine *engine, bool by_caller) {
+    return engine->backend->step ? engine->backend->step(engine->backend, by_caller) : STEP_IDLE;
+}
 
 /* Threads that never take the process's signals, which are the interpreter's. */
 int start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);

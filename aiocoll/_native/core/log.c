@@ -9,7 +9,7 @@
 struct Member {
     _Alignas(CACHE_LINE) atomic_uint listening;
     _Alignas(CACHE_LINE) _Atomic uint64_t heartbeat;
-    atomic_bool finished;
+    atomic_bool finished, excluded;
     atomic_bool wants_room;
     _Alignas(CACHE_LINE) _Atomic uint64_t consumed[MAX_RANKS]; /* bytes of each rank's ring */
     _Alignas(ENTRY_ALIGNMENT) char ring[RING_BYTES];
@@ -32,6 +32,11 @@ void log_attach(Log *log, void *memory, int rank, int size, const int *doorbells
     log->order = (_Atomic uint64_t *)(log->members + size);
     log->order_mask = order_length(size) - 1;
     memcpy(log->doorbells, doorbells, (unsigned)size * sizeof(int));
+}
+
+void log_attach_relay(Log *log, int rank, int size, const int *sockets, int doorbell) {
+    *log = (Log){.rank = rank, .size = size, .relay = relay_new(rank, size, sockets)};
+    log->doorbells[rank] = doorbell;
 }
 
 /* A place in the order holds its own index, to tell it from the lap before, and a rank. */
@@ -69,7 +74,11 @@ static bool make_room(Log *log, uint64_t bytes) {
 
 bool log_append(Log *log, const Entry *entry) {
     const EntryHeader *header = &entry->header;
-    bool farewell = header->type >= ENTRY_ABORT;
+    if (log->relay) {
+        sequencer_propose(&log->relay->sequencer, entry);
+        return true;
+    }
+    bool farewell = entry_is_farewell(header);
     uint64_t stride = round_up(header->bytes, ENTRY_ALIGNMENT);
     if (!make_room(log, stride + (farewell ? 0 : FAREWELL_ROOM)))
         return false;
@@ -93,17 +102,21 @@ bool log_append(Log *log, const Entry *entry) {
     Listening level = header->type >= ENTRY_TIMEOUT && header->type != ENTRY_CLOSE ? LISTEN_DOZING
                                                                                    : LISTEN_WAITING;
     for (int rank = 0; rank < log->size; rank++)
-        if (rank != log->rank && ranks_has(header->scope.members, rank))
+        if (rank != log->rank && ranks_has(entry->audience, rank))
             log_ring_if(log, rank, level);
     return true;
 }
 
 bool log_has_news(const Log *log) {
+    if (log->relay)
+        return false;
     uint64_t index = atomic_load_explicit(&log->next, memory_order_relaxed);
     return is_claimed(atomic_load(&log->order[index & log->order_mask]), index);
 }
 
 Entry *log_read(Log *log) {
+    if (log->relay)
+        return sequencer_next(&log->relay->sequencer);
     uint64_t index = atomic_load_explicit(&log->next, memory_order_relaxed);
     uint64_t value = atomic_load(&log->order[index & log->order_mask]);
     if (!is_claimed(value, index))
@@ -129,6 +142,8 @@ Entry *log_read(Log *log) {
 }
 
 void log_listen(const Log *log, Listening level) {
+    if (log->relay)
+        return;
     /* Partner: log_ring_if. Each side stores and then loads, so one of them sees the other.
      * An unchanged level is not stored, to leave the line in the peers' caches. */
     atomic_uint *listening = &log->members[log->rank].listening;
@@ -144,17 +159,50 @@ void log_ring_if(const Log *log, int rank, Listening at_least) {
 
 void log_ring(const Log *log, int rank) { eventfd_write(log->doorbells[rank], 1); }
 
-void log_beat(const Log *log) { atomic_fetch_add(&log->members[log->rank].heartbeat, 1); }
-
-uint64_t log_heartbeat(const Log *log, int rank) {
-    return atomic_load(&log->members[rank].heartbeat);
+void log_beat(const Log *log) {
+    if (log->relay)
+        sequencer_beat(&log->relay->sequencer);
+    else
+        atomic_fetch_add(&log->members[log->rank].heartbeat, 1);
 }
 
-void log_finish(const Log *log) {
+uint64_t log_heartbeat(const Log *log, int rank) {
+    return log->relay ? log->relay->beats[rank] : atomic_load(&log->members[rank].heartbeat);
+}
+
+void log_tell_broken(const Log *log, const Entry *fault) {
+    if (log->relay)
+        sequencer_tell_broken(&log->relay->sequencer, fault);
+}
+
+bool log_knows_broken(const Log *log, int rank) {
+    return !log->relay || rank == log->rank || log->relay->sequencer.peers[rank].broken;
+}
+
+void log_exclude(const Log *log, int rank) {
+    if (log->relay)
+        sequencer_exclude(&log->relay->sequencer, rank);
+    else
+        atomic_store(&log->members[rank].excluded, true);
+}
+
+bool log_excluded(const Log *log) {
+    return log->relay ? log->relay->sequencer.excluded
+                      : atomic_load(&log->members[log->rank].excluded);
+}
+
+void log_finish(const Log *log, Ranks unreachable) {
+    if (log->relay) {
+        relay_finish(log->relay, unreachable);
+        return;
+    }
     atomic_store(&log->members[log->rank].finished, true);
     for (int rank = 0; rank < log->size; rank++)
         if (atomic_exchange(&log->members[rank].wants_room, false))
             log_ring(log, rank);
 }
 
-bool log_finished(const Log *log, int rank) { return atomic_load(&log->members[rank].finished); }
+bool log_finished(const Log *log, int rank) {
+    return log->relay ? log->relay->sequencer.peers[rank].finished
+                      : atomic_load(&log->members[rank].finished);
+}

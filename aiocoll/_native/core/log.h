@@ -1,10 +1,13 @@
-/* The ordered log that all ranks of one host share, with their doorbells and heartbeats.
+/* The ordered log that all ranks share, with their doorbells and heartbeats.
  *
- * A rank writes an entry into its own ring, then claims the next place in the common order with
- * one compare-and-swap. It holds no lock at any time, so one that is killed or frozen half-way
- * stops nobody. The caller serialises all use of one Log, except where noted. */
+ * On one host it is in shared memory. A rank writes an entry into its own ring, then claims the
+ * next place in the common order with one compare-and-swap. It holds no lock at any time, so one
+ * that is killed or frozen half-way stops nobody. Across hosts it is a relay instead.
+ *
+ * The caller serialises all use of one Log, except where noted. */
 #pragma once
 
+#include "../hosts/relay.h"
 #include "record.h"
 
 /* What a rank wants to be woken for. */
@@ -18,6 +21,7 @@ typedef struct Member Member;
 
 typedef struct {
     int rank, size;
+    Relay *relay; /* if set, only our own doorbell is used of what follows */
     Member *members;
     _Atomic uint64_t *order;
     uint64_t order_mask;
@@ -28,19 +32,29 @@ typedef struct {
 
 uint64_t log_bytes(int size);
 void log_attach(Log *log, void *memory, int rank, int size, const int *doorbells);
+void log_attach_relay(Log *log, int rank, int size, const int *sockets, int doorbell);
 
 /* False if there is no room yet. One entry that ends the communicator always fits. */
 bool log_append(Log *log, const Entry *entry);
 Entry *log_read(Log *log);
 
-/* Any thread may call the rest at any time. */
+void log_beat(const Log *log);
+uint64_t log_heartbeat(const Log *log, int rank);
+
+/* Says that we know of `fault`. Across hosts, a rank that does not might trust aborted kernels. */
+void log_tell_broken(const Log *log, const Entry *fault);
+bool log_knows_broken(const Log *log, int rank);
+
+/* Leaves word for a silent rank that the others have gone on without it. */
+void log_exclude(const Log *log, int rank);
+bool log_excluded(const Log *log);
+
+/* After this, the rank reads and writes nothing more, and may exit without being missed. */
+void log_finish(const Log *log, Ranks unreachable);
+bool log_finished(const Log *log, int rank);
+
+/* Any thread may call the rest at any time. A relay has news only for whoever reads its sockets. */
 bool log_has_news(const Log *log);
 void log_listen(const Log *log, Listening level);
 void log_ring_if(const Log *log, int rank, Listening at_least);
 void log_ring(const Log *log, int rank);
-void log_beat(const Log *log);
-uint64_t log_heartbeat(const Log *log, int rank);
-
-/* After this, the rank reads and writes nothing more, and may exit without being missed. */
-void log_finish(const Log *log);
-bool log_finished(const Log *log, int rank);

@@ -98,8 +98,10 @@ static void match_first_entries(Matcher *matcher, ScopeState *scope) {
 static void add_collectives(Matcher *matcher, ScopeState *scope, Entry *entry) {
     Participant *author = &scope->ranks[entry->header.rank];
     entry->sequence = author->issued++;
-    for (Op *op = entry->ops; op; op = op->sibling)
+    for (Op *op = entry->ops; op; op = op->sibling) {
         op->sequence = entry->sequence;
+        op->waiting_in = scope;
+    }
     if (entry->sequence >= scope->limit) {
         fail_collectives(matcher, scope, entry, scope->limiter);
         return;
@@ -303,7 +305,7 @@ static bool time_out_collective(Matcher *matcher, ScopeState *scope, Entry *caus
         fail_route(matcher, scope, &scope->ranks[rank].to_it, cause);
         fail_route(matcher, scope, &scope->ranks[rank].to_us, cause);
     }
-    if (!scope->name.key[0] && !scope->name.key[1]) {
+    if (!scope_is_channel(&scope->name)) {
         matcher->fault = entry_retain(cause);
         matcher->missing = scope->missing;
     }
@@ -324,8 +326,32 @@ static void time_out(Matcher *matcher, Entry *entry) {
     }
 }
 
+static bool names_real_ranks(const Matcher *matcher, Entry *entry) {
+    const EntryHeader *header = &entry->header;
+    if (header->type == ENTRY_WITHDRAW ||
+        (header->type == ENTRY_TIMEOUT && header->subject != NO_PEER))
+        return header->subject < matcher->size && header->rank < matcher->size;
+    const Call *call = entry_first_call(entry);
+    for (unsigned i = 0; header->type == ENTRY_CALLS && i < header->count;
+         i++, call = call_next(call))
+        if (call->peer >= matcher->size || (call->count_len && call->count_len != matcher->size))
+            return false;
+    return header->rank < matcher->size;
+}
+
+Ranks matcher_awaited(const Matcher *matcher, const Op *op) {
+    Ranks awaited = {0};
+    if (!call_is_collective(op->call))
+        ranks_add(&awaited, op->call->peer);
+    for (int rank = 0; op->waiting_in && rank < matcher->size; rank++)
+        if (op->waiting_in->ranks[rank].issued <= op->sequence)
+            ranks_add(&awaited, rank);
+    return awaited;
+}
+
 void matcher_feed(Matcher *matcher, Entry *entry) {
-    if (matcher->fault || !ranks_has(entry->header.scope.members, matcher->rank))
+    if (matcher->fault || !ranks_has(entry->header.scope.members, matcher->rank) ||
+        !names_real_ranks(matcher, entry))
         return;
     switch ((EntryType)entry->header.type) {
     case ENTRY_CALLS:
@@ -361,8 +387,11 @@ void matcher_clear(Matcher *matcher) {
     free(matcher->buckets);
     matcher->buckets = NULL;
     matcher->bucket_count = 0;
-    for (int rank = 0; rank < matcher->size; rank++) {
+}
+
+void matcher_destroy(Matcher *matcher) {
+    matcher_clear(matcher);
+    entry_release(matcher->fault);
+    for (int rank = 0; rank < matcher->size; rank++)
         entry_release(matcher->departures[rank]);
-        matcher->departures[rank] = NULL;
-    }
 }

@@ -6,8 +6,6 @@
 
 #include "op.h"
 
-typedef struct ScopeState ScopeState;
-
 typedef struct {
     int rank, size;
     ScopeState **buckets;
@@ -24,5 +22,9 @@ typedef struct {
 void matcher_init(Matcher *matcher, int rank, int size);
 void matcher_feed(Matcher *matcher, Entry *entry);
 
+/* The ranks whose calls an unmatched operation waits for. */
+Ranks matcher_awaited(const Matcher *matcher, const Op *op);
+
 /* Forgets all waiting operations, without concluding them. */
 void matcher_clear(Matcher *matcher);
+void matcher_destroy(Matcher *matcher);

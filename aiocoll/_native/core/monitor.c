@@ -13,7 +13,7 @@ typedef struct {
     Engine *engine;
     uint64_t tick, next_tick, last_tick;
     struct pollfd fds[MAX_RANKS]; /* each peer's lifeline, and our doorbell in our own place */
-    uint64_t beats[MAX_RANKS], silence[MAX_RANKS];
+    uint64_t beats[MAX_RANKS];
 } Monitor;
 
 int start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *argument) {
@@ -29,14 +29,14 @@ int start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void
     return error;
 }
 
-static void accuse(Engine *engine, EntryType type, int rank) {
+/* This and the next two need the lock held. */
+static void report_death(Engine *engine, int rank) {
     if (log_finished(&engine->log, rank))
         return;
-    Entry *entry = entry_with_text(type, engine->log.rank, "", 0);
+    engine->pulses[rank].dead = true;
+    Entry *entry = entry_with_text(ENTRY_DIED, engine->log.rank, "", 0);
     entry->header.subject = (uint16_t)rank;
-    engine_lock(engine);
     engine_break(engine, entry);
-    engine_unlock(engine);
 }
 
 static void check_heartbeats(Monitor *monitor, uint64_t now) {
@@ -46,20 +46,25 @@ static void check_heartbeats(Monitor *monitor, uint64_t now) {
     monitor->last_tick = now;
     monitor->next_tick = now + monitor->tick;
     log_beat(&engine->log);
-    for (int rank = 0; rank < engine->log.size; rank++) {
+    Ranks silent = {0};
+    bool overdue = false;
+    for (int rank = 0; engine->watching && rank < engine->log.size; rank++) {
+        Pulse *pulse = &engine->pulses[rank];
         uint64_t beat = log_heartbeat(&engine->log, rank);
-        /* A rank that has yet to start is watched by those who are connecting to it. */
-        monitor->silence[rank] =
-            beat && beat == monitor->beats[rank] ? monitor->silence[rank] + elapsed : 0;
+        bool excused = rank == engine->log.rank || log_finished(&engine->log, rank);
+        pulse->silence = beat == monitor->beats[rank] && !excused ? pulse->silence + elapsed : 0;
         monitor->beats[rank] = beat;
-        if (monitor->silence[rank] >= engine->options.peer_timeout)
-            accuse(engine, ENTRY_FROZEN, rank);
+        overdue |= pulse->silence >= engine->options.peer_timeout;
+        /* Ranks that fell silent together, as behind one cut link, are named together. */
+        if (pulse->silence + 2 * monitor->tick >= engine->options.peer_timeout && pulse->silence)
+            ranks_add(&silent, rank);
     }
+    if (overdue && !engine->broken)
+        engine_break(engine, entry_with_text(ENTRY_FROZEN, engine->log.rank, (char *)&silent,
+                                             sizeof silent));
 }
 
-static void check_deadlines(Engine *engine, uint64_t now) {
-    if (now < engine->next_deadline || engine->broken)
-        return;
+static uint64_t time_out_overdue(Engine *engine, uint64_t now) {
     uint64_t next = NEVER;
     for (Op *op = engine->oldest; op; op = op->later) {
         bool applies = engine->options.direct || latch_stage(&op->latch) == STAGE_UNMATCHED;
@@ -75,12 +80,22 @@ static void check_deadlines(Engine *engine, uint64_t now) {
         else
             engine_post_about(engine, ENTRY_TIMEOUT, op);
     }
+    return next;
+}
+
+static void check_deadlines(Engine *root, uint64_t now) {
+    if (now < root->next_deadline || root->broken)
+        return;
+    uint64_t next = NEVER;
+    for (Engine *engine = root; engine; engine = engine->next_team)
+        next = min_u64(next, time_out_overdue(engine, now));
     /* Each check walks all operations, so close deadlines are taken together. */
-    engine->next_deadline = max_u64(next, now + MILLISECOND);
+    root->next_deadline = max_u64(next, now + MILLISECOND);
 }
 
 static void sleep_until(Monitor *monitor, uint64_t wake_at) {
     Engine *engine = monitor->engine;
+    Relay *relay = engine->log.relay;
     uint64_t now = now_ns();
     struct timespec delay = to_timespec(wake_at > now ? wake_at - now : 0);
     if (ppoll(monitor->fds, (nfds_t)engine->log.size, &delay, NULL) <= 0)
@@ -92,10 +107,14 @@ static void sleep_until(Monitor *monitor, uint64_t wake_at) {
             continue;
         if (rank == engine->log.rank) {
             eventfd_read(watched->fd, &rings);
-        } else {
-            watched->fd = -1;
-            accuse(engine, ENTRY_DIED, rank);
+            continue;
         }
+        engine_lock(engine);
+        if (!relay || !relay_attend(relay, rank, watched->revents)) {
+            watched->fd = -1;
+            report_death(engine, rank);
+        }
+        engine_unlock(engine);
     }
 }
 
@@ -109,7 +128,7 @@ static bool work(Monitor *monitor) {
             engine_advance(engine);
             engine_unlock(engine);
         }
-        Step step = engine->backend->step(engine->backend, false);
+        Step step = engine_step(engine, false);
         uint64_t now = now_ns();
         if (step == STEP_MOVED)
             moved_at = now;
@@ -139,19 +158,21 @@ static void *run(void *argument) {
         log_listen(&engine->log, LISTEN_AWAKE);
         bool idle = work(&monitor);
         uint64_t now = now_ns();
+        engine_lock(engine);
         if (now >= monitor.next_tick)
             check_heartbeats(&monitor, now);
-
-        engine_lock(engine);
         check_deadlines(engine, now);
         idle ? engine_listen(engine) : engine_advance(engine);
         uint64_t wake_at = monitor.next_tick;
         if (!engine->broken)
             wake_at = min_u64(wake_at, engine->next_deadline);
         engine->monitor_wakes_at = wake_at;
+        for (int rank = 0; engine->log.relay && rank < engine->log.size; rank++)
+            if (rank != engine->log.rank)
+                monitor.fds[rank] = relay_interest(engine->log.relay, rank);
         engine_unlock(engine);
 
-        idle = idle && engine->backend->step(engine->backend, false) != STEP_MOVED;
+        idle = idle && engine_step(engine, false) != STEP_MOVED;
         sleep_until(&monitor, idle ? wake_at : 0);
     }
     return NULL;
@@ -160,6 +181,7 @@ static void *run(void *argument) {
 int engine_start(Engine *engine, Backend *backend, const EngineOptions *options) {
     engine->options = *options;
     engine->backend = backend;
+    engine->root = engine;
     engine->next_id = 1;
     engine->next_deadline = NEVER;
     matcher_init(&engine->matcher, engine->log.rank, engine->log.size);
@@ -177,15 +199,10 @@ void engine_stop(Engine *engine) {
     engine_lock(engine);
     /* From here on no caller reads or writes the log, so its memory and doorbells may go. */
     engine->broken = true;
-    log_finish(&engine->log);
+    Ranks unreachable = {0};
+    for (int rank = 0; rank < engine->log.size; rank++)
+        if (engine->pulses[rank].silence >= engine->options.peer_timeout / 2)
+            ranks_add(&unreachable, rank);
     engine_unlock(engine);
-}
-
-void engine_destroy(Engine *engine) {
-    matcher_clear(&engine->matcher);
-    entry_release(engine->matcher.fault);
-    for (Entry *entry; (entry = engine->outbox); entry_release(entry))
-        engine->outbox = entry->next;
-    engine->backend->destroy(engine->backend);
-    pthread_mutex_destroy(&engine->lock);
+    log_finish(&engine->log, unreachable);
 }

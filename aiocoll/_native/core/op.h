@@ -36,6 +36,9 @@ typedef struct {
 
 #define MAX_READY_EVENTS 8
 
+typedef struct Engine Engine;
+typedef struct ScopeState ScopeState;
+
 struct Op {
     Latch latch;
     Outcome outcome;
@@ -43,8 +46,12 @@ struct Op {
     Ranks ranks;
     uint64_t sequence; /* of a collective in its scope, or of an heir on its route */
 
+    uint64_t issued_at, matched_at, finished_at; /* the second only when tracing */
+
+    Engine *engine;
     Scope *scope;
-    Entry *entry; /* holds `call` */
+    const ScopeState *waiting_in; /* for a collective, while the matcher holds it */
+    Entry *entry;                 /* holds `call` */
     Call *call;
     uint64_t id, deadline;
     View input, output;
@@ -63,6 +70,7 @@ struct Op {
     Op *next;            /* in whichever queue holds it */
     Op *earlier, *later; /* among the engine's unfinished operations */
     union {
+        bool handed_off;
         struct {
             bool two_phase, split, bulk, starved;
             uint64_t piece, rounds, published, reduced;
@@ -73,7 +81,7 @@ struct Op {
             _Atomic bool lacks_output;
             int ready_count;
             void *ready[MAX_READY_EVENTS], *finished;
-            void *device_scalar;
+            void *argument; /* PreMulSum's scalar on the device, or a split's SplitRequest */
             Op *next_lacking;
             char *source, *target; /* device addresses: the user's, or staging */
             char *staging[2];

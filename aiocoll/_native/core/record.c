@@ -1,6 +1,7 @@
 #include "record.h"
 
-_Static_assert(sizeof(Call) == 48 && sizeof(EntryHeader) == 48, "records.py has these layouts");
+_Static_assert(sizeof(Call) == 48 && sizeof(EntryHeader) == 32 + sizeof(Ranks),
+               "records.py has these layouts");
 _Static_assert(offsetof(Entry, header) + sizeof(EntryHeader) == sizeof(Entry), "calls follow it");
 
 Entry *entry_new(uint64_t bytes) {
@@ -28,6 +29,26 @@ Entry *entry_retain(Entry *entry) {
 void entry_release(Entry *entry) {
     if (entry && atomic_fetch_sub(&entry->references, 1) == 1)
         free(entry);
+}
+
+static bool call_is_sound(const Call *call, size_t room) {
+    if (room < sizeof *call || call->bytes > room || call->bytes % 8)
+        return false;
+    size_t tail = 8 * ((size_t)call->ndim + call->count_len) + round_up(call->name_bytes, 8);
+    return call->bytes == sizeof *call + tail && call->kind < KINDS && call->peer >= 0 &&
+           call->number < NUMBER_TYPES && !(call->flags & ~(CALL_HAS_ARRAY | CALL_ON_DEVICE));
+}
+
+bool entry_is_sound(Entry *entry) {
+    const EntryHeader *header = &entry->header;
+    size_t room = header->bytes - sizeof *header;
+    if (header->type != ENTRY_CALLS)
+        return header->type <= ENTRY_FROZEN && room <= MAX_REASON_BYTES;
+    const Call *call = entry_first_call(entry);
+    for (unsigned i = 0; i < header->count; i++, room -= call->bytes, call = call_next(call))
+        if (!call_is_sound(call, room))
+            return false;
+    return header->count && !room;
 }
 
 static uint64_t row_count(const Call *call) { return call->ndim ? (uint64_t)call->tail[0] : 1; }
@@ -140,6 +161,8 @@ static bool arrays_agree(const Call *const *calls, int size, int rank) {
     switch ((Kind)call->kind) {
     case KIND_BARRIER:
         return true;
+    case KIND_SPLIT:
+        return same_dtype(first, call);
     case KIND_BROADCAST:
         return send_fits_recv(calls[call->peer], call);
     case KIND_SCATTER:

@@ -15,8 +15,10 @@ typedef enum {
     KIND_ALL_TO_ALL,
     KIND_BARRIER,
     KIND_EMPTY,
+    KIND_SPLIT, /* its shape holds what the rank has to say, and need not agree */
     KIND_SEND,
     KIND_RECV,
+    KINDS,
 } Kind;
 
 /* The first five have NCCL's values. Calls that do not reduce use the field as a label, which
@@ -55,21 +57,23 @@ typedef struct {
 } Call;
 
 typedef enum {
-    ENTRY_CALLS,    /* one operation or one group */
-    ENTRY_WITHDRAW, /* the receive `id`, from `subject`, was cancelled */
-    ENTRY_TIMEOUT,  /* the operation `id` ran out of time; `subject` is its peer, if any */
-    ENTRY_CLOSE,    /* the rank left this scope */
-    ENTRY_LEAVE,    /* the rank left every scope */
-    ENTRY_GIVE_UP,  /* having left, it also takes back all that is still unmatched */
-    ENTRY_ABORT,    /* this and the following types end the communicator */
-    ENTRY_DIED,     /* said of `subject` */
-    ENTRY_FROZEN,   /* likewise */
+    ENTRY_CALLS,     /* one operation or one group */
+    ENTRY_WITHDRAW,  /* the receive `id`, from `subject`, was cancelled */
+    ENTRY_TIMEOUT,   /* the operation `id` ran out of time; `subject` is its peer, if any */
+    ENTRY_CLOSE,     /* the rank left this scope */
+    ENTRY_LEAVE,     /* the rank left every scope */
+    ENTRY_GIVE_UP,   /* having left, it also takes back all that is still unmatched */
+    ENTRY_ABORT,     /* this and the following types end the communicator */
+    ENTRY_INHERITED, /* the one that it was split from has ended; the text is the error */
+    ENTRY_DIED,      /* said of `subject` */
+    ENTRY_FROZEN,    /* said of the `Ranks` that follow */
 } EntryType;
 
 #define NO_PEER UINT16_MAX
 
 typedef struct {
-    uint64_t key[2]; /* zero for the communicator itself */
+    uint32_t key[3]; /* zero for the communicator itself */
+    uint32_t team;   /* zero for the log's own communicator */
     Ranks members;
 } ScopeName;
 
@@ -97,6 +101,7 @@ typedef struct Entry {
     struct Entry *next; /* in the outbox, or among the matcher's waiting collectives */
     uint64_t sequence;  /* of its collectives in their scope */
     Op *ops;            /* for our own calls, the first of their operations */
+    Ranks audience;     /* who must read it, by their places in the log */
     EntryHeader header;
 } Entry;
 
@@ -104,6 +109,18 @@ Entry *entry_new(uint64_t bytes);
 Entry *entry_with_text(EntryType type, int rank, const char *text, size_t length);
 Entry *entry_retain(Entry *entry);
 void entry_release(Entry *entry);
+
+/* Whether an entry from the network can be read without running past its end. */
+bool entry_is_sound(Entry *entry);
+
+/* It ends the whole log, so it may overtake others and must never wait for room. */
+static inline bool entry_is_farewell(const EntryHeader *header) {
+    return header->type >= ENTRY_ABORT && !header->scope.team;
+}
+
+static inline bool scope_is_channel(const ScopeName *name) {
+    return name->key[0] || name->key[1] || name->key[2];
+}
 
 static inline Call *entry_first_call(Entry *entry) { return (Call *)(entry + 1); }
 static inline Call *call_next(const Call *call) { return (Call *)((char *)call + call->bytes); }

@@ -4,7 +4,7 @@
 
 static bool reduce_with(Launcher *launcher, Op *op, int reduction, void *stream) {
     const Call *call = op->call;
-    void *comm = launcher->options.comm;
+    void *comm = op->engine->gpu_comm;
     char *source = op->gpu.source, *target = op->gpu.target;
     size_t width = number_width(call->number), count = op->input.bytes / width;
     int type = call->number;
@@ -22,7 +22,7 @@ static bool reduce_with(Launcher *launcher, Op *op, int reduction, void *stream)
                        reduction, comm, stream);
     for (int root = 0; root < op->link_count; root++) {
         Span part = op->links[root].send;
-        char *into = root == launcher->engine->options.rank ? target : source + part.offset;
+        char *into = root == op->engine->options.rank ? target : source + part.offset;
         if (part.bytes && !CHECKED(launcher, ncclReduce, source + part.offset, into,
                                    part.bytes / width, type, reduction, root, comm, stream))
             return false;
@@ -37,18 +37,18 @@ static bool issue_reduction(Launcher *launcher, Op *op, void *stream) {
     if (call->reduction != RED_PREMUL)
         return reduce_with(launcher, op, call->reduction, stream);
     int custom;
-    bool on_device = op->gpu.device_scalar;
+    bool on_device = op->gpu.argument;
     if (!CHECKED(launcher, ncclRedOpCreatePreMulSum, &custom,
-                 on_device ? op->gpu.device_scalar : call->scalar, call->number,
-                 on_device ? GPU_SCALAR_ON_DEVICE : GPU_SCALAR_ON_HOST, launcher->options.comm))
+                 on_device ? op->gpu.argument : call->scalar, call->number,
+                 on_device ? GPU_SCALAR_ON_DEVICE : GPU_SCALAR_ON_HOST, op->engine->gpu_comm))
         return false;
     /* NCCL copies the op into the call, so it may go before the group ends. */
     bool issued = reduce_with(launcher, op, custom, stream);
-    return CHECKED(launcher, ncclRedOpDestroy, custom, launcher->options.comm) && issued;
+    return CHECKED(launcher, ncclRedOpDestroy, custom, op->engine->gpu_comm) && issued;
 }
 
 static bool issue_exchange(Launcher *launcher, Op *op, void *stream) {
-    void *comm = launcher->options.comm;
+    void *comm = op->engine->gpu_comm;
     for (int peer = 0; peer < op->link_count; peer++) {
         Span send = op->links[peer].send, recv = op->links[peer].recv;
         if (send.bytes && !CHECKED(launcher, ncclSend, op->gpu.source + send.offset, send.bytes, U8,
@@ -63,11 +63,11 @@ static bool issue_exchange(Launcher *launcher, Op *op, void *stream) {
 
 static bool issue(Launcher *launcher, Op *op, void *stream) {
     const Call *call = op->call;
-    void *comm = launcher->options.comm;
+    void *comm = op->engine->gpu_comm;
     if (call_reduces(call))
         return issue_reduction(launcher, op, stream);
     if (call->kind == KIND_BROADCAST) {
-        bool is_root = call->peer == launcher->engine->options.rank;
+        bool is_root = call->peer == op->engine->options.rank;
         char *buffer = is_root ? op->gpu.source : op->gpu.target;
         size_t bytes = is_root ? op->input.bytes : op->output.bytes;
         return !bytes || CHECKED(launcher, ncclBroadcast, buffer, buffer, bytes, U8, call->peer,

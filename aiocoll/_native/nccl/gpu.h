@@ -36,6 +36,8 @@
     X(ncclAllGather, const void *in, void *out, size_t count, int type, void *comm, void *stream)  \
     X(ncclSend, const void *in, size_t count, int type, int peer, void *comm, void *stream)        \
     X(ncclRecv, void *out, size_t count, int type, int peer, void *comm, void *stream)             \
+    X(ncclCommCount, void *comm, int *count) \
+    X(ncclCommSplit, void *comm, int color, int key, void **child, void *config) \
     X(ncclRedOpCreatePreMulSum, int *op, void *scalar, int type, int residence, void *comm)        \
     X(ncclRedOpDestroy, int op, void *comm)
 /* clang-format on */

@@ -42,10 +42,9 @@ bool launcher_take_handle(Launcher *launcher, uint64_t patience) {
 void launcher_return_handle(Launcher *launcher) { sem_post(&launcher->handle_free); }
 
 /* With the handle taken. Returns the communicator's state, or -1 if we must stop. */
-static int read_state(Launcher *launcher) {
+static int read_state(Launcher *launcher, void *comm) {
     int state = GPU_SUCCESS;
-    bool fine = may_go_on(launcher) &&
-                CHECKED(launcher, ncclCommGetAsyncError, launcher->options.comm, &state) &&
+    bool fine = may_go_on(launcher) && CHECKED(launcher, ncclCommGetAsyncError, comm, &state) &&
                 launcher_check(launcher, "ncclCommGetAsyncError", state);
     return fine ? state : -1;
 }
@@ -53,7 +52,9 @@ static int read_state(Launcher *launcher) {
 static bool is_healthy(Launcher *launcher) {
     if (!try_handle(launcher))
         return may_go_on(launcher);
-    int state = read_state(launcher);
+    /* The communicator whose work we are waiting for. That work keeps its handle alive. */
+    const Op *op = launcher->in_flight.first ?: launcher->launching.first;
+    int state = read_state(launcher, (op ? op->engine : launcher->engine)->gpu_comm);
     launcher_return_handle(launcher);
     return state >= 0;
 }
@@ -115,7 +116,7 @@ static bool complete(Launcher *launcher, OpQueue *queue) {
     for (bool last = !sound; !last;) {
         Op *op = queue_pop(queue);
         last = op->gpu.ends_batch;
-        engine_finish(engine, op, OUTCOME_SUCCESS);
+        engine_finish(op->engine, op, op->engine->broken ? OUTCOME_BROKEN : OUTCOME_SUCCESS);
     }
     engine_unlock(engine);
     return sound;
@@ -142,10 +143,28 @@ bool launcher_drain(Launcher *launcher) {
     return true;
 }
 
-static bool launch_group(Launcher *launcher, void *stream) {
+static bool wait_for_handle(Launcher *launcher) {
     while (!launcher_take_handle(launcher, 10 * MILLISECOND))
         if (!may_go_on(launcher))
             return false;
+    return true;
+}
+
+static bool settle(Launcher *launcher, void *comm) {
+    for (uint64_t since = now_ns();;) {
+        int state = read_state(launcher, comm), size;
+        /* Before 2.26 a poll leaves the finished job on this thread, where an empty group would
+         * trip over it. Any other call collects it. */
+        if (state == GPU_SUCCESS)
+            return CHECKED(launcher, ncclCommCount, comm, &size);
+        if (state < 0 || !keep_waiting(launcher, since))
+            return false;
+    }
+}
+
+static bool launch_group(Launcher *launcher, void *stream) {
+    if (!wait_for_handle(launcher))
+        return false;
     bool fine = may_go_on(launcher) && CHECKED(launcher, ncclGroupStart);
     if (fine) {
         for (Op *op = launcher->launching.first; op && fine; op = op->next)
@@ -154,14 +173,26 @@ static bool launch_group(Launcher *launcher, void *stream) {
         fine = CHECKED(launcher, ncclGroupEnd) && fine;
     }
     /* Until the state is back to success, the kernels may not be on the stream yet. */
-    for (uint64_t since = now_ns(); fine;) {
-        int state = read_state(launcher);
-        if (state == GPU_SUCCESS)
-            break;
-        fine = state >= 0 && keep_waiting(launcher, since);
-    }
+    fine = fine && settle(launcher, launcher->launching.first->engine->gpu_comm);
     launcher_return_handle(launcher);
     return fine;
+}
+
+/* Here, so that all ranks split at one place in the launch order: the parent is busy meanwhile. */
+static bool split(Launcher *launcher) {
+    if (!launcher_drain(launcher) || !wait_for_handle(launcher))
+        return false;
+    bool fine = may_go_on(launcher);
+    for (Op *op = launcher->launching.first; op && fine; op = op->next) {
+        SplitRequest *request = op->gpu.argument;
+        void *parent = op->engine->gpu_comm;
+        fine = !request ||
+               (CHECKED(launcher, ncclCommSplit, parent, request->color, request->key,
+                        &request->child, request->config) &&
+                settle(launcher, parent) && (!request->child || settle(launcher, request->child)));
+    }
+    launcher_return_handle(launcher);
+    return fine && complete(launcher, &launcher->launching);
 }
 
 static bool prepare(Launcher *launcher, Op *op, void *stream) {
@@ -219,6 +250,8 @@ static bool launch(Launcher *launcher) {
         op->gpu.stream = stream;
     if (!launcher->in_flight.first)
         restart_clock(launcher);
+    if (first->call->kind == KIND_SPLIT)
+        return split(launcher);
     if (!follow_previous(launcher, stream, captured))
         return false;
     /* Staging waits on the host, where it could not see the earlier batches end. */
@@ -246,7 +279,8 @@ static bool launch_in_range(Launcher *launcher) {
     static const char *const names[] = {
         "aiocoll.all_reduce", "aiocoll.reduce", "aiocoll.reduce_scatter", "aiocoll.broadcast",
         "aiocoll.all_gather", "aiocoll.gather", "aiocoll.scatter",        "aiocoll.all_to_all",
-        "aiocoll.barrier",    "aiocoll.empty",  "aiocoll.send",           "aiocoll.recv"};
+        "aiocoll.barrier",    "aiocoll.empty",  "aiocoll.split",          "aiocoll.send",
+        "aiocoll.recv"};
     if (!launcher->gpu.nvtxRangePushA)
         return launch(launcher);
     const Op *first = launcher->launching.first;
@@ -302,13 +336,10 @@ static void *run(void *argument) {
         if (moved)
             moved_at = now_ns();
     }
+    /* Before 2.27 a launch in the background lives in this thread's storage until it is aborted. */
+    while (sem_wait(&launcher->may_exit))
+        ;
     return NULL;
-}
-
-static bool describe(Backend *backend, Op *op, bool room_for_input) {
-    (void)backend, (void)room_for_input;
-    op->eager = true;
-    return false;
 }
 
 static void find_output(Launcher *launcher, Op *op, uint64_t bytes) {
@@ -333,7 +364,7 @@ static void start(Backend *backend, OpQueue batch) {
     Launcher *launcher = (Launcher *)backend;
     batch.last->gpu.ends_batch = true;
     for (Op *op; (op = queue_pop(&batch));) {
-        find_output(launcher, op, op_plan(op, launcher->engine->options.rank));
+        find_output(launcher, op, op_plan(op, op->engine->options.rank));
         queue_push(&launcher->waiting, op);
         launcher->waiting_count++;
     }
@@ -356,11 +387,6 @@ void launcher_provide(Op *op, char *result) {
     op->gpu.lacks_output = false;
 }
 
-static Step step(Backend *backend, bool by_caller) {
-    (void)backend, (void)by_caller;
-    return STEP_IDLE;
-}
-
 static void release(Backend *backend, Op *op) { events_release((Launcher *)backend, op); }
 
 void launcher_halt(Launcher *launcher) {
@@ -371,8 +397,10 @@ void launcher_halt(Launcher *launcher) {
 }
 
 void launcher_join(Launcher *launcher) {
-    if (launcher->started)
+    if (launcher->started) {
+        sem_post(&launcher->may_exit);
         pthread_join(launcher->thread, NULL);
+    }
     launcher->started = false;
 }
 
@@ -405,7 +433,7 @@ void launcher_fail_rest(Launcher *launcher) {
     launcher->lacking = NULL;
     for (size_t i = 0; i < 3; i++)
         for (Op *op; (op = queue_pop(queues[i]));)
-            engine_finish(launcher->engine, op, OUTCOME_BROKEN);
+            engine_finish(op->engine, op, OUTCOME_BROKEN);
     engine_unlock(launcher->engine);
 }
 
@@ -414,13 +442,14 @@ static void destroy(Backend *backend) {
     pthread_cond_destroy(&launcher->arrived);
     pthread_mutex_destroy(&launcher->events_lock);
     sem_destroy(&launcher->handle_free);
+    sem_destroy(&launcher->may_exit);
     free(launcher->events);
     free(launcher);
 }
 
 Backend *launcher_new(Engine *engine) {
     Launcher *launcher = allocate_zeroed(sizeof *launcher);
-    launcher->backend = (Backend){describe, start, step, release, destroy};
+    launcher->backend = (Backend){.start = start, .release = release, .destroy = destroy};
     launcher->engine = engine;
     pthread_condattr_t attributes;
     pthread_condattr_init(&attributes);
@@ -429,6 +458,7 @@ Backend *launcher_new(Engine *engine) {
     pthread_condattr_destroy(&attributes);
     pthread_mutex_init(&launcher->events_lock, NULL);
     sem_init(&launcher->handle_free, 0, 1);
+    sem_init(&launcher->may_exit, 0, 0);
     return &launcher->backend;
 }
 

@@ -12,11 +12,17 @@
 #define BOUNCE_BYTES (4096 * KIB)
 
 typedef struct {
-    void *context, *stream, *comm;
+    void *context, *stream;
     char *bounce; /* pinned, of BOUNCE_BYTES */
     char *token;  /* a byte on the device, for barriers */
     uint64_t stall_timeout;
 } LauncherOptions;
+
+/* Python keeps this alive for as long as NCCL may write `child`. */
+typedef struct {
+    int color, key;
+    void *config, *child;
+} SplitRequest;
 
 typedef struct {
     Backend backend;
@@ -25,6 +31,7 @@ typedef struct {
     LauncherOptions options;
     pthread_t thread;
     bool started;
+    sem_t may_exit;
     atomic_bool halted; /* by a failure or by Python: make no further NCCL call */
 
     OpQueue waiting; /* under the engine's lock, as is `arrived` */

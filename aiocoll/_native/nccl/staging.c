@@ -95,8 +95,8 @@ bool stage_free(Launcher *launcher, Op *op, void *stream) {
         if (!op->gpu.staging[i])
             continue;
         int status = launcher->gpu.cuMemFreeAsync(op->gpu.staging[i], stream);
-        if (status == GPU_SUCCESS)
-            op->gpu.staging[i] = NULL;
+        /* Even if it failed: the status may be an earlier fault's, with the memory freed. */
+        op->gpu.staging[i] = NULL;
         fine &= launcher_check(launcher, "cuMemFreeAsync", status);
     }
     return fine;

@@ -1,10 +1,11 @@
 /* Engine and Scope. */
 #include "objects.h"
 
+#include "../gloo/handoff.h"
 #include "../nccl/launcher.h"
 #include "../shm/shm.h"
 
-static bool read_fds(PyObject *list, int *fds, int size) {
+static bool read_ints(PyObject *list, int *fds, int size) {
     for (int rank = 0; rank < size && !PyErr_Occurred(); rank++) {
         PyObject *fd = PyList_GetItem(list, rank);
         fds[rank] = fd ? (int)PyLong_AsLong(fd) : -1;
@@ -12,44 +13,126 @@ static bool read_fds(PyObject *list, int *fds, int size) {
     return !PyErr_Occurred();
 }
 
+static Backend *backend_named(const char *name, Engine *engine, char *segment) {
+    if (strcmp(name, "shm") == 0)
+        return shm_new(engine, segment + round_up(log_bytes(engine->log.size), 4096));
+    return strcmp(name, "nccl") == 0 ? launcher_new(engine) : handoff_new(engine);
+}
+
 static int engine_init(EngineObject *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"segment",    "log_rank", "doorbells",    "lifelines",
-                            "service_fd", "rank",     "size",         "on_gpu",
-                            "direct",     "may_spin", "peer_timeout", "shortest_peer_timeout",
+    static char *names[] = {"backend",
+                            "segment",
+                            "log_rank",
+                            "doorbells",
+                            "lifelines",
+                            "service_fd",
+                            "rank",
+                            "size",
+                            "direct",
+                            "tracing",
+                            "may_spin",
+                            "peer_timeout",
+                            "shortest_peer_timeout",
                             NULL};
-    PyObject *doorbell_list, *lifeline_list, *peer_timeout, *shortest;
-    int log_rank, on_gpu, direct, may_spin, doorbells[MAX_RANKS];
+    const char *backend;
+    PyObject *segment, *doorbell_list, *lifeline_list, *peer_timeout, *shortest;
+    int log_rank, direct, tracing, may_spin, doorbells[MAX_RANKS];
     EngineOptions options;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "w*iO!O!iiipppOO", names, &self->segment, &log_rank, &PyList_Type,
+            args, keywords, "sOiO!O!iiipppOO", names, &backend, &segment, &log_rank, &PyList_Type,
             &doorbell_list, &PyList_Type, &lifeline_list, &options.service_fd, &options.rank,
-            &options.size, &on_gpu, &direct, &may_spin, &peer_timeout, &shortest))
+            &options.size, &direct, &tracing, &may_spin, &peer_timeout, &shortest))
         return -1;
-    int log_size = (int)PyList_Size(doorbell_list);
+    int log_size = (int)PyList_Size(lifeline_list);
     if (log_size > MAX_RANKS || log_rank >= log_size) {
         PyErr_SetString(PyExc_ValueError, "the log has too many ranks, or too few");
         return -1;
     }
-    if (!read_fds(doorbell_list, doorbells, log_size) ||
-        !read_fds(lifeline_list, options.lifelines, log_size) ||
+    bool relayed = segment == Py_None;
+    if (!read_ints(doorbell_list, doorbells, relayed ? 1 : log_size) ||
+        !read_ints(lifeline_list, options.lifelines, log_size) ||
         !seconds_to_ns(peer_timeout, &options.peer_timeout) ||
-        !seconds_to_ns(shortest, &options.shortest_peer_timeout))
+        !seconds_to_ns(shortest, &options.shortest_peer_timeout) ||
+        (!relayed && PyObject_GetBuffer(segment, &self->segment, PyBUF_WRITABLE) < 0))
         return -1;
     options.direct = direct;
+    options.tracing = tracing;
     options.may_spin = may_spin;
-    self->on_gpu = on_gpu;
+    self->on_gpu = strcmp(backend, "nccl") == 0;
     self->birth_forks = forks;
 
     Engine *engine = &self->engine;
-    char *memory = self->segment.buf;
-    log_attach(&engine->log, memory, log_rank, log_size, doorbells);
-    Backend *backend = on_gpu ? launcher_new(engine)
-                              : shm_new(engine, memory + round_up(log_bytes(log_size), 4096));
-    errno = engine_start(engine, backend, &options);
+    if (relayed)
+        log_attach_relay(&engine->log, log_rank, log_size, options.lifelines, doorbells[0]);
+    else
+        log_attach(&engine->log, self->segment.buf, log_rank, log_size, doorbells);
+    errno = engine_start(engine, backend_named(backend, engine, self->segment.buf), &options);
     self->ready = true;
     if (errno)
         PyErr_SetFromErrno(PyExc_OSError);
     return PyErr_Occurred() ? -1 : 0;
+}
+
+static PyObject *engine_team(EngineObject *self, PyObject *args) {
+    unsigned team;
+    unsigned long long comm;
+    PyObject *rank_list;
+    int root_ranks[MAX_RANKS];
+    EngineOptions options = self->engine.options;
+    if (!PyArg_ParseTuple(args, "IO!iKi", &team, &PyList_Type, &rank_list, &options.rank, &comm,
+                          &options.service_fd))
+        return NULL;
+    options.size = (int)min_u64(MAX_RANKS, (size_t)PyList_Size(rank_list));
+    if (!read_ints(rank_list, root_ranks, options.size))
+        return NULL;
+    if (self->root || !self->on_gpu || !engine_is_usable(self))
+        return PyErr_Format(PyExc_RuntimeError, "only an open NCCL engine has teams");
+    EngineObject *child = (EngineObject *)PyType_GenericAlloc(EngineType, 0);
+    if (!child)
+        return NULL;
+    child->root = (EngineObject *)Py_NewRef((PyObject *)self);
+    child->ready = child->on_gpu = true;
+    child->birth_forks = forks;
+    child->engine.team = team;
+    child->engine.gpu_comm = (void *)comm;
+    for (int rank = 0; rank < options.size; rank++)
+        child->engine.root_ranks[rank] = (uint8_t)root_ranks[rank];
+    engine_attach(&child->engine, &self->engine, &options);
+    return (PyObject *)child;
+}
+
+static PyObject *engine_expect(EngineObject *self, PyObject *change) {
+    long count = PyLong_AsLong(change);
+    if (!PyErr_Occurred() && self->birth_forks == forks)
+        engine_expect_teams(self->engine.root, (int)count);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *engine_start_watching(EngineObject *self, PyObject *unused) {
+    (void)unused;
+    self->engine.watching = true;
+    Py_RETURN_NONE;
+}
+
+static PyObject *engine_exclude(EngineObject *self, PyObject *argument) {
+    size_t rank = PyLong_AsSize_t(argument);
+    if (!self->root && engine_is_usable(self) && rank < (size_t)self->engine.log.size) {
+        engine_lock(&self->engine);
+        log_exclude(&self->engine.log, (int)rank);
+        engine_advance(&self->engine);
+        engine_unlock(&self->engine);
+    }
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *engine_is_excluded(EngineObject *self, PyObject *unused) {
+    (void)unused;
+    if (self->root || !engine_is_usable(self))
+        Py_RETURN_FALSE;
+    engine_lock(&self->engine);
+    bool excluded = log_excluded(&self->engine.log);
+    engine_unlock(&self->engine);
+    return PyBool_FromLong(excluded);
 }
 
 void release_successes(EngineObject *self) {
@@ -127,7 +210,7 @@ static PyObject *engine_departure(EngineObject *self, PyObject *argument) {
 static PyObject *engine_unfinished(EngineObject *self, PyObject *unused) {
     (void)unused;
     engine_lock(&self->engine);
-    unsigned count = self->engine.unfinished + (self->engine.outbox != NULL);
+    unsigned count = self->engine.unfinished + self->engine.unread;
     engine_unlock(&self->engine);
     return PyLong_FromUnsignedLong(count);
 }
@@ -143,27 +226,30 @@ static PyObject *engine_set_heap(EngineObject *self, PyObject *args) {
 
 static PyObject *engine_close(EngineObject *self, PyObject *unused) {
     (void)unused;
-    if (engine_is_usable(self)) {
-        self->closed = true;
-        PyThreadState *state = PyEval_SaveThread();
-        engine_stop(&self->engine);
-        PyEval_RestoreThread(state);
+    if (self->closed || !self->ready || self->birth_forks != forks)
+        Py_RETURN_NONE;
+    self->closed = true;
+    if (self->root)
+        engine_detach(&self->engine);
+    else
+        WITHOUT_GIL(engine_stop(&self->engine));
+    if (self->segment.obj)
         PyBuffer_Release(&self->segment);
-    }
     Py_RETURN_NONE;
 }
 
 static void engine_dealloc(EngineObject *self) {
     if (self->ready && self->birth_forks == forks) {
-        if (self->on_gpu) {
+        if (self->on_gpu && !self->root) {
             launcher_halt((Launcher *)self->engine.backend);
             launcher_join((Launcher *)self->engine.backend);
         }
-        engine_stop(&self->engine);
+        self->root ? engine_detach(&self->engine) : engine_stop(&self->engine);
         engine_destroy(&self->engine);
     }
     if (self->segment.obj)
         PyBuffer_Release(&self->segment);
+    Py_XDECREF((PyObject *)self->root);
     free_object((PyObject *)self);
 }
 
@@ -175,6 +261,17 @@ static PyMethodDef engine_methods[] = {METHOD("reap", engine_reap_all, METH_NOAR
                                        METHOD("unfinished", engine_unfinished, METH_NOARGS),
                                        METHOD("set_heap", engine_set_heap, METH_VARARGS),
                                        METHOD("close", engine_close, METH_NOARGS),
+                                       METHOD("start_watching", engine_start_watching, METH_NOARGS),
+                                       METHOD("exclude", engine_exclude, METH_O),
+                                       METHOD("is_excluded", engine_is_excluded, METH_NOARGS),
+                                       METHOD("pending", insight_pending, METH_O),
+                                       METHOD("stats", insight_stats, METH_NOARGS),
+                                       METHOD("peers", insight_peers, METH_NOARGS),
+                                       METHOD("take_matched", handoff_take, METH_NOARGS),
+                                       METHOD("complete", handoff_complete, METH_O),
+                                       METHOD("stop_handing_off", handoff_stop, METH_NOARGS),
+                                       METHOD("expect_teams", engine_expect, METH_O),
+                                       METHOD("team", engine_team, METH_VARARGS),
                                        METHOD("start_launcher", gpu_start, METH_VARARGS),
                                        METHOD("take_handle", gpu_take_handle, METH_O),
                                        METHOD("return_handle", gpu_return_handle, METH_NOARGS),
@@ -207,6 +304,7 @@ static PyObject *scope_create(PyTypeObject *type, PyObject *args, PyObject *keyw
     ScopeObject *self = (ScopeObject *)PyType_GenericAlloc(type, 0);
     if (self) {
         memcpy(&self->scope.name, name, sizeof(ScopeName));
+        self->scope.name.team = ((EngineObject *)owner)->engine.team;
         self->owner = (EngineObject *)Py_NewRef(owner);
     }
     return (PyObject *)self;

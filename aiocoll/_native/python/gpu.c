@@ -4,13 +4,6 @@
 
 #include "../nccl/launcher.h"
 
-#define WITHOUT_GIL(statement)                                                                     \
-    do {                                                                                           \
-        PyThreadState *state = PyEval_SaveThread();                                                \
-        statement;                                                                                 \
-        PyEval_RestoreThread(state);                                                               \
-    } while (0)
-
 static const char *const function_names[] = {
 #define X(name, ...) #name,
     GPU_FUNCTIONS(X)
@@ -47,8 +40,7 @@ PyObject *gpu_start(EngineObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!KKKKKO", &PyList_Type, &addresses, &context, &stream, &comm,
                           &bounce, &token, &stall_timeout))
         return NULL;
-    LauncherOptions options = {(void *)context, (void *)stream, (void *)comm,
-                               (char *)bounce,  (char *)token,  0};
+    LauncherOptions options = {(void *)context, (void *)stream, (char *)bounce, (char *)token, 0};
     void *table[FUNCTION_COUNT];
     for (int i = 0; i < FUNCTION_COUNT && !PyErr_Occurred(); i++) {
         PyObject *address = PyList_GetItem(addresses, i);
@@ -56,6 +48,7 @@ PyObject *gpu_start(EngineObject *self, PyObject *args) {
     }
     if (PyErr_Occurred() || !seconds_to_ns(stall_timeout, &options.stall_timeout))
         return NULL;
+    self->engine.gpu_comm = (void *)comm;
     Gpu gpu;
     memcpy(&gpu, table, sizeof gpu);
     errno = launcher_start(launcher_of(self), &gpu, &options);

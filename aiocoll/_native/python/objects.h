@@ -8,8 +8,9 @@
 
 #include <errno.h>
 
-typedef struct {
+typedef struct EngineObject {
     PyObject_HEAD Engine engine;
+    struct EngineObject *root; /* NULL unless it is a team */
     Py_buffer segment;
     bool ready, on_gpu;
     bool closed;          /* the engine must not be entered again */
@@ -40,7 +41,8 @@ extern PyObject *CudaCallFailed;
 extern unsigned forks;
 
 static inline bool engine_is_usable(const EngineObject *self) {
-    return self->ready && !self->closed && self->birth_forks == forks;
+    return self->ready && !self->closed && self->birth_forks == forks &&
+           !(self->root && self->root->closed);
 }
 
 static inline TicketObject *ticket_of(Op *op) {
@@ -48,6 +50,13 @@ static inline TicketObject *ticket_of(Op *op) {
 }
 
 #define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))(function), flags, NULL}
+
+#define WITHOUT_GIL(statement)                                                                     \
+    do {                                                                                           \
+        PyThreadState *state = PyEval_SaveThread();                                                \
+        statement;                                                                                 \
+        PyEval_RestoreThread(state);                                                               \
+    } while (0)
 
 void free_object(PyObject *self);
 bool expect_arguments(const char *name, Py_ssize_t given, Py_ssize_t wanted);
@@ -72,3 +81,17 @@ PyObject *gpu_destroy_events(EngineObject *self, PyObject *unused);
 PyObject *gpu_find_lacking(EngineObject *self, PyObject *unused);
 PyObject *gpu_provide(EngineObject *self, PyObject *args);
 PyObject *gpu_chain(EngineObject *self, PyObject *args);
+
+/* What the Gloo backend uses, in transfer.c. */
+PyObject *handoff_take(EngineObject *self, PyObject *unused);
+PyObject *handoff_complete(EngineObject *self, PyObject *ticket);
+PyObject *handoff_stop(EngineObject *self, PyObject *unused);
+PyObject *ticket_layout(TicketObject *self, PyObject *unused);
+PyObject *ticket_read(TicketObject *self, PyObject *args);
+PyObject *ticket_write(TicketObject *self, PyObject *args);
+PyObject *ticket_reduce(TicketObject *self, PyObject *args);
+
+/* Methods of Engine that show what is going on, in insight.c. */
+PyObject *insight_pending(EngineObject *self, PyObject *most);
+PyObject *insight_stats(EngineObject *self, PyObject *unused);
+PyObject *insight_peers(EngineObject *self, PyObject *unused);

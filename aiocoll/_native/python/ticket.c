@@ -28,7 +28,7 @@ static Engine *engine_with(TicketObject *self) {
 static bool drive(TicketObject *self, bool spin) {
     Engine *engine = is_done(self) ? NULL : engine_with(self);
     if (engine)
-        engine_drive(engine, spin && !self->scope->owner->on_gpu ? &self->op : NULL);
+        engine_drive(engine, spin && engine->backend->step ? &self->op : NULL);
     return is_done(self);
 }
 
@@ -142,14 +142,14 @@ static PyObject *ticket_prepare(TicketObject *self, PyObject *const *args, Py_ss
         return NULL;
     self->op.has_output = args[4] != Py_None;
     if (args[5] != Py_None)
-        self->op.gpu.device_scalar = PyLong_AsVoidPtr(args[5]);
+        self->op.gpu.argument = PyLong_AsVoidPtr(args[5]);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 /* Until submission, `deadline` holds the timeout. */
 static void start_clock(Op *op) {
-    if (op->deadline != NEVER)
-        op->deadline = later_by(now_ns(), op->deadline);
+    op->issued_at = now_ns();
+    op->deadline = later_by(op->issued_at, op->deadline);
 }
 
 /* Not one of the engine's own answers. */
@@ -286,6 +286,14 @@ static PyObject *ticket_evidence(TicketObject *self, PyObject *unused) {
                          ranks_to_list(self->op.ranks), (unsigned long long)self->op.sequence);
 }
 
+static PyObject *ticket_timing(TicketObject *self, PyObject *unused) {
+    (void)unused;
+    const Op *op = &self->op;
+    return Py_BuildValue("KKKK", (unsigned long long)op->issued_at,
+                         (unsigned long long)op->matched_at, (unsigned long long)op->finished_at,
+                         (unsigned long long)max_u64(op->input.bytes, op->output.bytes));
+}
+
 static PyObject *ticket_take_result(TicketObject *self, PyObject *unused) {
     (void)unused;
     if (!is_done(self) || !self->op.allocated)
@@ -320,6 +328,11 @@ static PyMethodDef methods[] = {METHOD("_prepare", ticket_prepare, METH_FASTCALL
                                 METHOD("_record", ticket_record, METH_NOARGS),
                                 METHOD("_calls", ticket_calls, METH_NOARGS),
                                 METHOD("_evidence", ticket_evidence, METH_NOARGS),
+                                METHOD("_timing", ticket_timing, METH_NOARGS),
+                                METHOD("_layout", ticket_layout, METH_NOARGS),
+                                METHOD("_read", ticket_read, METH_VARARGS),
+                                METHOD("_write", ticket_write, METH_VARARGS),
+                                METHOD("_reduce", ticket_reduce, METH_VARARGS),
                                 METHOD("_take_result", ticket_take_result, METH_NOARGS),
                                 {0}};
 

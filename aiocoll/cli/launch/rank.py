@@ -51,9 +51,10 @@ class Rank:
     def has_joined(self) -> bool:
         """Tell a replacement that is part of the job from one that is still waiting to be let in.
 
-        On every backend, a communicator keeps its log in a memory file with aiocoll's name.
+        On every backend, a communicator has a thread of this name.
         """
         if not self._joined:
             with contextlib.suppress(OSError):
-                self._joined = b"/memfd:aiocoll" in Path(f"/proc/{self.pid}/maps").read_bytes()
+                names = Path(f"/proc/{self.pid}/task").glob("*/comm")
+                self._joined = any(name.read_bytes() == b"aiocoll-engine\n" for name in names)
         return self._joined

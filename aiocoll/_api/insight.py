@@ -1,0 +1,149 @@
+"""Seeing inside: `pending`, `stats`, and the answers to `aiocoll inspect`."""
+
+import asyncio
+import itertools
+import struct
+import time
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Literal
+
+from aiocoll._backends.records import KIND_NAMES, unpack_call
+from aiocoll._backends.runtime import Runtime
+from aiocoll._control.messages import Contact, Inspect, PendingWork, RankState, Report
+from aiocoll._control.wire import Wire
+from aiocoll._native import _core
+from aiocoll._native.constants import Stage
+
+if TYPE_CHECKING:
+    from aiocoll._api.job import Job
+
+# The layout of `Stats` in _native/core/stats.h.
+_STATS = struct.Struct("=6Q192Q")
+_MOST_REPORTED = 50
+_PATIENCE_FOR_AN_ANSWER = 1.5
+
+
+@dataclass(frozen=True)
+class Pending:
+    """An operation that has not finished."""
+
+    name: str  # "all_reduce"
+    call: str  # "all_reduce(float32[4], op=sum)"
+    channel: str | int | None
+    age: float  # seconds since it was issued
+    state: Literal["waiting", "running"]
+    waiting_for: list[int]  # the ranks that have not made their call
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Operations of one kind. Latencies are in seconds, from the call to the end."""
+
+    count: int  # that succeeded; all else but `failures` is about these
+    failures: int
+    input_bytes: int
+    output_bytes: int
+    mean: float
+    median: float  # this and p99 are up to a quarter too high
+    p99: float
+    max: float
+
+
+def pending(runtime: Runtime, most: int = _core.MAX_IN_FLIGHT) -> list[Pending]:
+    found, now = [], time.monotonic_ns()
+    for work, stage, awaited in runtime.engine.pending(most):
+        call, age = unpack_call(work._record()), max(0, now - work._timing()[0]) / 1e9
+        state: Literal["waiting", "running"] = "waiting" if stage == Stage.UNMATCHED else "running"
+        found.append(Pending(call.name, str(call), work._scope.key, age, state, awaited))
+    return found
+
+
+def _quantile(buckets: list[int], fraction: float) -> float:
+    wanted = fraction * sum(buckets)
+    index = next(i for i, below in enumerate(itertools.accumulate(buckets)) if below >= wanted)
+    return float(2.0 ** (index // 4) * (1 + (index % 4 + 1) / 4))
+
+
+def stats(runtime: Runtime) -> dict[str, Stats]:
+    found = {}
+    for name, row in zip(KIND_NAMES, _STATS.iter_unpack(runtime.engine.stats()), strict=True):
+        count, failures, input_bytes, output_bytes, total, longest, *buckets = row
+        if count or failures:
+            quantiles = (min(longest, _quantile(buckets, fraction)) for fraction in (0.5, 0.99))
+            seconds = (ns / 1e9 for ns in (total / max(count, 1), *quantiles, longest))
+            found[name] = Stats(count, failures, input_bytes, output_bytes, *seconds)
+    return found
+
+
+def _state_of(runtime: Runtime, rank: int, origin: str, **details: object) -> RankState:
+    member = runtime.plan.members[rank]
+    process = f"process {member.pid} on {member.hostname}"
+    facts = runtime.plan.name, rank, runtime.size, runtime.backend.name, origin, process
+    return RankState(*facts, **details)  # type: ignore[arg-type]
+
+
+def _own_states(job: "Job") -> list[RankState]:
+    states = []
+    for runtime, origin in job.runtimes.copy().items():
+        works = [asdict(each) for each in pending(runtime, _MOST_REPORTED)]
+        for work in works:
+            work["call"] = work["call"][:200]
+            work["channel"] = None if work["channel"] is None else repr(work["channel"])[:200]
+        states.append(
+            _state_of(
+                runtime,
+                runtime.rank,
+                origin,
+                trouble=str(runtime.ending() or "it is closing" * runtime.closing),
+                unfinished=runtime.engine.unfinished(),
+                pending=[PendingWork(**work) for work in works],
+            )
+        )
+    return states
+
+
+async def _ask(job: "Job", contact: Contact) -> list[RankState] | str:
+    try:
+        async with asyncio.timeout(_PATIENCE_FOR_AN_ANSWER):
+            with await job.agent.dial(contact, Inspect(everyone=False)) as wire:
+                report = await wire.receive()
+    except ConnectionRefusedError:
+        return "gone"
+    except OSError:
+        return "silent"
+    return report.states if isinstance(report, Report) else "silent"
+
+
+def _why_no_answer(runtime: Runtime, rank: int, answer: object) -> str:
+    peers = runtime.engine.peers()
+    silence, dead, _, _ = peers[runtime.root_ranks[rank]] if peers else (0, False, True, True)
+    if dead:
+        return "it has died"
+    if answer != "silent":
+        return "it has closed the communicator"
+    if silence < _PATIENCE_FOR_AN_ANSWER / 2:
+        return "no answer, though it is alive: something holds its GIL"
+    return f"no answer, and no sign of life for {silence:.0f} s: it is frozen or cut off"
+
+
+async def _all_states(job: "Job") -> list[RankState]:
+    runtimes, own = job.runtimes.copy(), job.agent.contact.agent
+    others = {each.agent: each for r in runtimes for each in r.plan.members if each.agent != own}
+    replies = await asyncio.gather(*(_ask(job, contact) for contact in others.values()))
+    answers = dict(zip(others, replies, strict=True))
+    states = _own_states(job)
+    states += [state for answer in replies if isinstance(answer, list) for state in answer]
+    heard = {(state.plan, state.rank) for state in states}
+    for runtime, origin in runtimes.items():
+        for rank, member in enumerate(runtime.plan.members):
+            if (runtime.plan.name, rank) not in heard:
+                trouble = _why_no_answer(runtime, rank, answers.get(member.agent))
+                states.append(_state_of(runtime, rank, origin, trouble=trouble))
+    return states
+
+
+def answer_inspections(job: "Job") -> None:
+    async def answer(wire: Wire, inspect: Inspect) -> None:
+        await wire.send(Report(await _all_states(job) if inspect.everyone else _own_states(job)))
+
+    job.agent.handlers[Inspect] = answer

@@ -1,0 +1,243 @@
+"""`split` and `mesh`."""
+
+import ctypes
+import math
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiocoll._api.operation import Operation, submit
+from aiocoll._api.procedure import Procedure, Recipe, in_background
+from aiocoll._api.request import Request
+from aiocoll._api.work import Work
+from aiocoll._arrays.array import Array, Family
+from aiocoll._arrays.dtypes import DType
+from aiocoll._backends.nccl import library
+from aiocoll._backends.nccl.backend import NcclBackend, NcclTeamBackend
+from aiocoll._backends.nccl.handle import SplitRequest, make_config
+from aiocoll._backends.records import Label, pack_call
+from aiocoll._backends.runtime import Team
+from aiocoll._control.formation import spans_hosts
+from aiocoll._control.messages import Plan
+from aiocoll._control.settings import as_int
+from aiocoll._errors import ClosedError
+from aiocoll._native.constants import Kind
+
+if TYPE_CHECKING:
+    from aiocoll._api.communicator import Communicator
+
+_NO_COLOR = -1
+_INT_LIMIT = 2**31
+# A rank's color, its key, and a random number with which to name the new communicator.
+Bid = tuple[int, int, int]
+
+
+class Mesh(Mapping[str, "Communicator"]):
+    """Maps each axis's name to the communicator of the ranks that differ only along it."""
+
+    def __init__(
+        self, shape: dict[str, int], coordinates: dict[str, int], axes: "dict[str, Communicator]"
+    ) -> None:
+        self._shape, self._coordinates, self._axes = shape, coordinates, axes
+
+    @property
+    def shape(self) -> dict[str, int]:
+        """The length of each axis."""
+        return dict(self._shape)
+
+    @property
+    def coordinates(self) -> dict[str, int]:
+        """This rank's place along each axis, which is its rank in that axis's communicator."""
+        return dict(self._coordinates)
+
+    def __getitem__(self, name: str) -> "Communicator":
+        if name not in self._axes:
+            raise KeyError(f"the mesh has no axis {name!r}; it has {', '.join(map(repr, self))}")
+        return self._axes[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._axes)
+
+    def __len__(self) -> int:
+        return len(self._axes)
+
+    def __repr__(self) -> str:
+        return f"<aiocoll.Mesh {_spell(self._shape)} at {_spell(self._coordinates)}>"
+
+
+def _spell(axes: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={length}" for name, length in axes.items())
+
+
+def confer(
+    comm: "Communicator",
+    request: Request,
+    label: int,
+    terms: str,
+    places: Sequence[tuple[int, int]],
+    requests: Sequence[SplitRequest] = (),
+) -> Recipe[list[list[Bid]]]:
+    """Issue one collective now, on whose `terms` all ranks must agree.
+
+    The recipe gives all ranks' bids for each of `places`. NCCL splits too if there are `requests`.
+    """
+    runtime = request.runtime
+    bids = [(color, key, secrets.randbits(63)) for color, key in places]
+    # Without matching, a call tells the other ranks nothing.
+    gathered = comm.all_gather(np.array([bids], np.int64)) if runtime.unmatched else None
+    operations: list[Operation[None]] = []
+    for index, bid in enumerate(bids):
+        record = pack_call(
+            Kind.SPLIT, Array(None, 0, bid, None, DType(terms, 0), Family.NUMPY), reduction=label
+        )
+        operation: Operation[None] = Operation()
+        operations.append(operation)
+        operation._scope, operation._value, operation._arrays = request.scope, None, requests
+        argument = ctypes.addressof(requests[index]) if requests else None
+        operation._prepare(request.scope.native, record, request.timeout, None, None, argument)
+    submit(operations, ())
+
+    def recipe() -> Recipe[list[list[Bid]]]:
+        errors = []
+        for work in filter(None, [gathered, *operations]):
+            try:
+                yield work
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors.pop(0)
+        if gathered:
+            table: Any = gathered.result().swapaxes(0, 1).tolist()
+        else:
+            table = [[each._call_of(r).shape for r in range(runtime.size)] for each in operations]
+        return table  # type: ignore[no-any-return]
+
+    return recipe()
+
+
+def _divide(
+    comm: "Communicator", request: Request, label: int, terms: str, places: list[tuple[int, int]]
+) -> "Recipe[list[Communicator | None]]":
+    runtime, requests = request.runtime, []
+    if runtime.on_gpu:
+        config = ctypes.pointer(make_config(runtime.settings.nccl_config))
+        requests = [SplitRequest(color, key, config) for color, key in places]
+    runtime.engine.expect_teams(1)
+    try:
+        conference = confer(comm, request, label, terms, places, requests)
+    except BaseException:
+        runtime.engine.expect_teams(-1)
+        raise
+
+    def recipe() -> "Recipe[list[Communicator | None]]":
+        children: list[Communicator | None] = []
+        try:
+            for index, bids in enumerate((yield from conference)):
+                child = None
+                if places[index][0] != _NO_COLOR:
+                    split = requests[index] if requests else None
+                    child = yield from _make_child(comm, request.name, bids, split)
+                children.append(child)
+        except Exception:
+            for child in filter(None, children):
+                child.abort("its mesh could not be completed")
+            # NCCL gives a handle even for a split that has failed.
+            for handle in filter(None, [each.child for each in requests]):
+                in_background(runtime, library.raw.ncclCommAbort, handle)
+            raise
+        finally:
+            runtime.engine.expect_teams(-1)
+        return children
+
+    return recipe()
+
+
+def _make_child(
+    comm: "Communicator", name: str, bids: list[Bid], split: SplitRequest | None
+) -> "Recipe[Communicator]":
+    job, parent = comm._job, comm._runtime
+    color = bids[parent.rank][0]
+    ranks = [rank for rank, bid in enumerate(bids) if bid[0] == color]
+    ranks.sort(key=lambda rank: bids[rank][1])
+    number, rank = bids[ranks[0]][2], ranks.index(parent.rank)
+    members = [parent.plan.members[each] for each in ranks] if parent.plan.members else []
+    backend = comm.backend if split or spans_hosts(members) else "shm"
+    plan = Plan(f"{parent.plan.name[:32]}/{number:x}", members, backend, parent.plan.address)
+    child: Communicator
+    if split is None:
+        child = yield job.run(
+            lambda: job.unless(job.form(plan, rank, name, ranks, parent), job.end_of(parent, name))
+        )
+    else:
+        if parent.closing:
+            raise ClosedError(f"{name}: the communicator was closed meanwhile")
+        assert isinstance(parent.backend, NcclBackend)
+        team, split.child = Team(number % (2**32 - 1) + 1, rank, split.child), None
+        team_backend = NcclTeamBackend(parent.backend, team.handle)
+        child = job.adopt(job.start_runtime(team, team_backend, plan, name, parent, ranks), ranks)
+    child._scope.parent = comm._scope
+    return child
+
+
+def split(
+    comm: "Communicator", color: object, key: object, timeout: float | None
+) -> "Work[Communicator | None]":
+    request = Request(comm._scope, "split", timeout, None)
+    number = _NO_COLOR if color is None else as_int("split: color", color)
+    if color is not None and not 0 <= number < _INT_LIMIT:
+        raise ValueError(f"split: color is {number}, but must be None or 0 to {_INT_LIMIT - 1}")
+    if not -_INT_LIMIT <= (order := as_int("split: key", key)) < _INT_LIMIT:
+        raise ValueError(f"split: key is {order}, which does not fit in 32 bits")
+    dividing = _divide(comm, request, Label.NONE, "", [(number, order)])
+
+    def recipe() -> "Recipe[Communicator | None]":
+        return (yield from dividing)[0]
+
+    return Procedure(request.runtime, recipe())
+
+
+def _fitting_shapes(size: int, axes: int) -> Iterator[tuple[int, ...]]:
+    if axes == 1:
+        yield (size,)
+        return
+    for first in range(1, size + 1):
+        if size % first == 0:
+            yield from ((first, *rest) for rest in _fitting_shapes(size // first, axes - 1))
+
+
+def _check_shape(axes: Mapping[str, object], size: int) -> dict[str, int]:
+    shape = {name: as_int(f"mesh: {name}", length) for name, length in axes.items()}
+    if not shape:
+        raise TypeError("mesh: name at least one axis, as in mesh(dp=2, tp=-1)")
+    if len(shape) > 16:
+        raise ValueError(f"mesh: {len(shape)} axes are past the limit of 16")
+    free = [name for name, length in shape.items() if length == -1]
+    if len(free) > 1 or any(length < 1 and length != -1 for length in shape.values()):
+        raise ValueError(f"mesh({_spell(shape)}): lengths are positive, and at most one is -1")
+    fixed = abs(math.prod(shape.values()))
+    if size % fixed or (not free and fixed != size):
+        fitting = zip(range(12), _fitting_shapes(size, len(shape)), strict=False)
+        choices = "; ".join(_spell(dict(zip(shape, each, strict=True))) for _, each in fitting)
+        raise ValueError(
+            f"mesh({_spell(shape)}) does not fit {size} ranks. Shapes that do: {choices}"
+        )
+    return {name: size // fixed if length == -1 else length for name, length in shape.items()}
+
+
+def mesh(comm: "Communicator", axes: Mapping[str, object]) -> Work[Mesh]:
+    request = Request(comm._scope, "mesh", None, None)
+    shape = _check_shape(axes, request.size)
+    coordinates, places, stride = {}, [], request.size
+    for name, length in shape.items():
+        stride //= length
+        coordinates[name] = request.rank // stride % length
+        places.append((request.rank - coordinates[name] * stride, 0))
+    dividing = _divide(comm, request, Label.MESH, _spell(shape), places)
+
+    def recipe() -> Recipe[Mesh]:
+        children: Any = yield from dividing
+        return Mesh(shape, coordinates, dict(zip(shape, children, strict=True)))
+
+    return Procedure(request.runtime, recipe())

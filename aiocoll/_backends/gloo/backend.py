@@ -1,0 +1,117 @@
+"""The Gloo backend: a thread runs matched operations one at a time, in the log's order."""
+
+import threading
+import time
+from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiocoll._arrays.array import Shape
+from aiocoll._arrays.dtypes import DType
+from aiocoll._backends.gloo.mover import Mover
+from aiocoll._backends.protocol import Backend
+from aiocoll._control.noticeboard import Reader
+from aiocoll._errors import BackendError, BackendUnavailableError
+
+if TYPE_CHECKING:
+    from aiocoll._backends.gloo.group import Group
+
+# Gloo's errors name no rank, so the log gets this long to say what happened.
+_PATIENCE_FOR_A_NAME = 1.0
+
+
+class GlooBackend(Backend):
+    name = "gloo"
+
+    def __init__(self, board: Reader, ip: str) -> None:
+        self._board, self._ip = board, ip
+        self._group: Group | None = None
+        self._worker: threading.Thread | None = None
+        self._severed = threading.Event()
+
+    def open(self) -> None:
+        # On a thread of its own, since nothing can interrupt it.
+        connecting: Future[Group] = Future()
+        threading.Thread(
+            target=self._connect, args=[connecting], name="aiocoll-call", daemon=True
+        ).start()
+        while not wait([connecting], 0.01).done:
+            self.runtime.check_opening()
+        if isinstance(error := connecting.exception(), RuntimeError):
+            self._await_explanation()
+            self.runtime.check_opening()
+            raise BackendError(f"Gloo could not connect from {self._ip}: {error}") from error
+        self._group = connecting.result()
+        self._worker = threading.Thread(target=self._work, name="aiocoll-gloo", daemon=True)
+        self._worker.start()
+
+    def _connect(self, connecting: "Future[Group]") -> None:
+        runtime, settings = self.runtime, self.runtime.settings
+        try:
+            try:
+                from aiocoll._backends.gloo.group import Group
+            except ImportError as error:
+                raise BackendUnavailableError(f"gloo needs PyTorch: {error}") from error
+            timeouts = settings.connect_timeout, settings.stall_timeout
+            connecting.set_result(
+                Group(self._board, runtime.rank, runtime.size, self._ip, *timeouts)
+            )
+        except Exception as error:
+            connecting.set_exception(error)
+
+    def _await_explanation(self) -> None:
+        give_up_at = time.monotonic() + _PATIENCE_FOR_A_NAME
+        while self.runtime.engine.fault() is None and time.monotonic() < give_up_at:
+            time.sleep(0.002)
+
+    def _work(self) -> None:
+        assert self._group is not None
+        runtime, engine = self.runtime, self.runtime.engine
+        mover = Mover(self._group, runtime.rank, runtime.size)
+        while (ticket := engine.take_matched()) is not None:
+            started = time.monotonic()
+            if engine.trouble():
+                self._severed.wait()
+            try:
+                if not self._severed.is_set():
+                    mover.run(ticket)
+            except Exception as error:
+                self._fail(error, time.monotonic() - started)
+                mover = Mover(self._group, runtime.rank, runtime.size)
+            engine.complete(ticket)
+            del ticket
+
+    def _fail(self, error: Exception, took: float) -> None:
+        """Return once Gloo has let go of the buffers."""
+        runtime = self.runtime
+        if took >= runtime.settings.stall_timeout and "imed out" in str(error):
+            runtime.fail(runtime.explain("stall", 0))
+        self._await_explanation()
+        runtime.fail(BackendError(f"Gloo failed on rank {runtime.rank}: {error}"))
+        self._severed.wait()
+
+    def _stop(self) -> None:
+        self.runtime.engine.stop_handing_off()
+        if self._worker:
+            self._worker.join()
+
+    def abort(self) -> None:
+        try:
+            if self._group:
+                self._group.sever()
+        finally:
+            self._severed.set()
+            self._stop()
+
+    def finalize(self) -> None:
+        self._stop()
+        if self._group:
+            self._group.flush(self.runtime.settings.peer_timeout)
+            self._group.sever()
+
+    def release(self) -> None:
+        self._group = None
+
+    def allocate(self, shape: Shape, dtype: DType, on_device: bool) -> Any:
+        return np.empty(shape, dtype.numpy)

@@ -1,0 +1,73 @@
+/* What is going on in an engine. Each copies under the lock and makes Python objects after it. */
+#include "objects.h"
+
+typedef struct {
+    PyObject *ticket;
+    Stage stage;
+    Ranks awaited;
+} Pending;
+
+PyObject *insight_pending(EngineObject *self, PyObject *most) {
+    size_t room = PyLong_AsSize_t(most), count = 0;
+    if (PyErr_Occurred() || !engine_is_usable(self))
+        return PyErr_Occurred() ? NULL : PyList_New(0);
+    Engine *engine = &self->engine;
+    engine_drive(engine, NULL);
+    engine_lock(engine);
+    room = min_u64(room, engine->unfinished);
+    Pending *found = allocate((room + 1) * sizeof *found);
+    for (Op *op = engine->oldest; op && count < room; op = op->later) {
+        Stage stage = latch_stage(&op->latch);
+        Ranks awaited =
+            stage == STAGE_UNMATCHED ? matcher_awaited(&engine->matcher, op) : (Ranks){0};
+        found[count++] = (Pending){Py_NewRef((PyObject *)ticket_of(op)), stage, awaited};
+    }
+    engine_unlock(engine);
+    PyObject *list = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; i < count; i++) {
+        PyObject *item = list ? Py_BuildValue("OiN", found[i].ticket, (int)found[i].stage,
+                                              ranks_to_list(found[i].awaited))
+                              : NULL;
+        if (!item || PyList_SetItem(list, (Py_ssize_t)i, item) < 0)
+            Py_CLEAR(list);
+        Py_DECREF(found[i].ticket);
+    }
+    free(found);
+    return list;
+}
+
+PyObject *insight_stats(EngineObject *self, PyObject *unused) {
+    (void)unused;
+    Stats stats[KINDS] = {0};
+    if (self->birth_forks == forks) {
+        engine_lock(&self->engine);
+        memcpy(stats, self->engine.stats, sizeof stats);
+        engine_unlock(&self->engine);
+    }
+    return PyBytes_FromStringAndSize((const char *)stats, sizeof stats);
+}
+
+PyObject *insight_peers(EngineObject *self, PyObject *unused) {
+    (void)unused;
+    Engine *root = self->engine.root;
+    if (!engine_is_usable(self))
+        return PyList_New(0);
+    Pulse pulses[MAX_RANKS];
+    bool finished[MAX_RANKS], knows[MAX_RANKS];
+    engine_lock(root);
+    for (int rank = 0; rank < root->log.size; rank++) {
+        pulses[rank] = root->pulses[rank];
+        finished[rank] = log_finished(&root->log, rank);
+        knows[rank] = log_knows_broken(&root->log, rank);
+    }
+    engine_unlock(root);
+    PyObject *list = PyList_New(root->log.size);
+    for (int rank = 0; list && rank < root->log.size; rank++) {
+        PyObject *item = Py_BuildValue(
+            "dNNN", (double)pulses[rank].silence / SECOND, PyBool_FromLong(pulses[rank].dead),
+            PyBool_FromLong(finished[rank]), PyBool_FromLong(knows[rank]));
+        if (!item || PyList_SetItem(list, rank, item) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}

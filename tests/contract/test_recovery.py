@@ -1,0 +1,188 @@
+import contextlib
+import os
+import signal
+
+import anyio
+import numpy as np
+import pytest
+from numpy.testing import assert_equal
+
+import aiocoll
+from tests.contract.faults import die, strike
+from tests.harness import on_ranks
+from tests.standins import control
+
+PEER_TIMEOUT = 1.5
+
+
+async def members_of(comm, rank):
+    return (await comm.all_gather(np.array([rank]))).tolist()
+
+
+async def notice(comm):
+    """Wait on a rank's own receive, which only the end of the communicator can end."""
+    with pytest.raises(aiocoll.PeerLostError) as caught:
+        await comm.recv(comm.rank)
+    return caught.value
+
+
+async def survive(comm, victims):
+    await strike(comm, victims)
+    error = await notice(comm)
+    assert set(error.ranks) <= set(victims) and error.ranks, error
+    assert "died" in str(error), error
+    address = comm.address
+    survivors = await comm.shrink()
+    expected = [rank for rank in range(comm.size) if rank not in victims]
+    assert_equal((await members_of(survivors, comm.rank), survivors.parent_ranks), (expected,) * 2)
+    assert_equal((survivors.backend, survivors.address), (comm.backend, address))
+    with pytest.raises(aiocoll.ClosedError):
+        comm.barrier()
+
+
+@pytest.mark.parametrize("victims", [[0], [0, 2, 3]], ids=str)
+def test_survivors_go_on_whoever_dies(ranks, victims):
+    ranks.run(survive, 4, victims, lost=victims)
+
+
+@on_ranks(4, lost=[1, 0])
+async def test_survivors_agree_when_another_dies_meanwhile(comm):
+    await strike(comm, [1])
+    await notice(comm)
+    shrinking = comm.shrink()
+    if comm.rank == 0:
+        await anyio.sleep(0.004)
+        die()
+    current = await shrinking
+    while True:
+        try:
+            members = await members_of(current, comm.rank)
+            break
+        except aiocoll.PeerLostError:
+            current = await current.shrink()
+    assert_equal(members, [2, 3])
+
+
+@on_ranks(3, loops=("asyncio", "trio"))
+async def test_a_timeout_is_followed_by_a_working_communicator_of_all(comm):
+    with pytest.raises(aiocoll.OperationTimeoutError) as caught:
+        await (comm.recv(2) if comm.rank == 2 else comm.barrier(timeout=0.3))
+    assert 2 in caught.value.missing
+    assert_equal(await members_of(await comm.shrink(), comm.rank), [0, 1, 2])
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("how", ["close", "abort"])
+async def test_a_rank_that_has_left_is_not_waited_for(comm, how):
+    sub = await comm.split(0)
+    if comm.rank == 0:
+        await sub.aclose() if how == "close" else sub.abort()
+    else:
+        with pytest.raises(aiocoll.PeerLostError):
+            await sub.barrier()
+        survivors = await sub.shrink()
+        assert_equal(await members_of(survivors, comm.rank), [1, 2])
+        await survivors.aclose()
+    await comm.barrier()
+
+
+@on_ranks(3, peer_timeout=PEER_TIMEOUT)
+async def test_a_frozen_rank_is_left_out_and_learns_so_when_it_wakes(comm):
+    pids = await strike(comm, [0], signal.SIGSTOP)
+    error = await notice(comm)
+    if comm.rank == 0:
+        assert "given up on this one" in str(error), error
+        with pytest.raises(aiocoll.PeerLostError, match="gone on without this rank"):
+            await comm.shrink()
+        return
+    assert error.ranks == [0] and "unresponsive" in str(error), error
+    survivors = await comm.shrink()
+    assert_equal(await members_of(survivors, comm.rank), [1, 2])
+    await survivors.aclose()
+    os.kill(pids[0], signal.SIGCONT)
+
+
+@on_ranks(2, peer_timeout=PEER_TIMEOUT, lost=[0], backends=["shm"])
+async def test_half_without_the_lowest_rank_needs_the_callers_word(comm):
+    await strike(comm, [0], signal.SIGSTOP)
+    await notice(comm)
+    with pytest.raises(aiocoll.PeerLostError, match=r"majority.*shrink\(lost=\[0\]\)") as caught:
+        await comm.shrink()
+    assert_equal(caught.value.ranks, [0])
+    assert_equal(await members_of(await comm.shrink(lost=[0]), comm.rank), [1])
+
+
+@on_ranks(2, peer_timeout=PEER_TIMEOUT, lost=[1], backends=["shm"])
+async def test_half_with_the_lowest_rank_goes_on(comm):
+    await strike(comm, [1], signal.SIGSTOP)
+    await notice(comm)
+    assert_equal((await comm.shrink()).parent_ranks, [0])
+
+
+@on_ranks(2)
+async def test_bad_arguments_leave_the_communicator_working(comm):
+    with pytest.raises(ValueError, match=f"lost holds {comm.rank}, but this is rank"):
+        comm.shrink(lost=[comm.rank])
+    with pytest.raises(ValueError, match="n is 0"):
+        comm.grow(0)
+    with pytest.raises(aiocoll.LimitError, match="128 ranks"):
+        comm.grow(127)
+    with pytest.raises(aiocoll.MismatchError, match=r"grow\(1\)"):
+        await comm.grow(comm.rank + 1)
+    with pytest.raises(aiocoll.OperationTimeoutError, match="0 of 1 newcomers") as caught:
+        await comm.grow(1, timeout=2 if comm.rank else 0.5)
+    assert_equal(caught.value.missing, [2])
+    assert_equal(await members_of(comm, comm.rank), [0, 1])
+
+
+async def lose_one_and_take_two(rank):
+    """Ranks 3 and 4 are newcomers, and come long before they are wanted."""
+    async with aiocoll.join() if rank >= 3 else aiocoll.connect(size=3) as comm:
+        if rank < 3:
+            await strike(comm, [0])
+            await notice(comm)
+            survivors = await comm.shrink()
+            growing = survivors.grow(2)
+            assert_equal(await members_of(survivors, rank), [1, 2])
+            comm = await growing
+        assert_equal(comm.parent_ranks, [0, 1, None, None])
+        members = await members_of(comm, rank)
+        assert_equal((members[:2], sorted(members[2:])), ([1, 2], [3, 4]))
+        assert_equal(comm.address, f"127.0.0.1:{os.environ['MASTER_PORT']}")
+
+
+def test_newcomers_find_the_job_even_after_its_rank_0_has_died(ranks):
+    ranks.run(lose_one_and_take_two, 5, connect=False, lost=[0])
+
+
+async def join_nobody(rank):
+    with pytest.raises(aiocoll.OperationTimeoutError, match=r"join timed out.*Connection refused"):
+        await aiocoll.join(connect_timeout=0.1)
+    async with aiocoll.connect(size=1) as comm:
+        with pytest.raises(aiocoll.OperationTimeoutError, match="never called grow"):
+            await aiocoll.join(comm.address, connect_timeout=1)
+
+
+def test_join_says_why_it_timed_out(ranks):
+    ranks.run(join_nobody, 1, connect=False)
+
+
+@on_ranks(3, backends=["nccl"], stall_timeout=1)
+@pytest.mark.parametrize("fault", ["asynchronous error", "stall"])
+async def test_nccl_faults_abort_the_communicator_and_shrink_follows(comm, fault):
+    if not control.active():
+        pytest.skip("needs the stand-ins")
+    await comm.all_reduce(np.ones(1))
+    aborts = control.calls().get("ncclCommAbort", 0)
+    with pytest.raises(aiocoll.AiocollError) as caught:
+        await comm.barrier()
+        if comm.rank == 1:
+            control.stall() if fault == "stall" else control.inject_async_error()
+        await comm.all_reduce(np.ones(1))
+        await comm.recv(comm.rank)
+    assert ("stall_timeout" if fault == "stall" else "ncclCommGetAsyncError") in str(caught.value)
+    assert_equal(await members_of(await comm.shrink(), comm.rank), [0, 1, 2])
+    with contextlib.suppress(TimeoutError), anyio.fail_after(10):
+        while control.calls().get("ncclCommAbort", 0) == aborts:
+            await anyio.sleep(0.01)
+    assert_equal(control.calls()["ncclCommAbort"], aborts + 1)

@@ -6,6 +6,7 @@ with AIOCOLL_TEST_THOROUGH at every use. The harness checks for leaks after each
 
 import asyncio
 import contextlib
+import functools
 import gc
 import os
 import re
@@ -143,6 +144,14 @@ async def handing_on(trial):
     await in_flight(trial, steps)
 
 
+async def splitting(trial):
+    async def steps(comm, x, out, stream):
+        async with await comm.split(0) as child:
+            await child.all_reduce(x)
+
+    await in_flight(trial, steps)
+
+
 async def freeing(trial):
     async with aiocoll.connect() as comm:
         x = await comm.empty(4, np.float32, device=True)
@@ -186,7 +195,8 @@ async def aborting(trial):
     await _ending(trial, abort)
 
 
-SCENARIOS = [set_up, moving, moving_directly, allocating, handing_on, freeing, closing, aborting]
+SCENARIOS = [set_up, moving, moving_directly, allocating, handing_on, splitting]
+SCENARIOS += [freeing, closing, aborting]
 
 
 async def run_trial(rank, scenario, call=None, after=0):
@@ -205,28 +215,29 @@ def pool():
 
 @pytest.fixture(scope="module")
 def calls_of(pool):
-    found = {}
-    for scenario in SCENARIOS:
+    @functools.cache
+    def find(scenario):
         (made, errors), _ = pool.run(run_trial, 2, scenario.__name__, connect=False)
         assert not errors or scenario is aborting, errors
-        found[scenario] = {call: made[call] for call in sorted(set(made) - ELSEWHERE)}
-    return found
+        return {call: made[call] for call in sorted(set(made) - ELSEWHERE)}
+
+    return find
 
 
 def test_the_scenarios_make_every_call_that_the_source_names(calls_of):
     folder = Path(aiocoll.__file__).parent / "_backends" / "nccl"
     source = "".join(path.read_text() for path in folder.glob("*.py"))
-    named = set(re.findall(r'(?:call[(,]\s*|context, )"((?:cu|nccl)[A-Z]\w+)"', source))
+    named = set(re.findall(r'call[(,]\s*"((?:cu|nccl)[A-Z]\w+)"', source))
     named |= {name for name in _core.GPU_FUNCTIONS if not name.startswith("nvtx")}
     assert "ncclCommAbort" in named
-    assert not named - ELSEWHERE - {call for calls in calls_of.values() for call in calls}
+    assert not named - ELSEWHERE - {call for each in SCENARIOS for call in calls_of(each)}
 
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
 def test_a_failed_call_is_reported_by_name_and_leaves_nothing(pool, calls_of, scenario):
     thorough, problems = os.environ.get("AIOCOLL_TEST_THOROUGH"), []
-    for call, count in calls_of[scenario].items():
+    for call, count in calls_of(scenario).items():
         text = "unhandled system error" if call.startswith("nccl") else "CUDA_ERROR_UNKNOWN"
         for after in range(min(count, 20)) if thorough else {0, count - 1}:
             arguments = scenario.__name__, call, after

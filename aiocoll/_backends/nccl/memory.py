@@ -57,13 +57,18 @@ class Allocation:
         context = cuda.Context(device)
         self.before_freeing: _Steps = []
         freeing: _Steps = [context.release]
-        weakref.finalize(self, _to_free.put, (self.before_freeing, freeing)).atexit = False
-        with context.current():
-            self.address = allocate()
-            freeing[:0] = [
-                functools.partial(cuda.call, "cuCtxSetCurrent", context.handle),
-                functools.partial(free, self.address),
-            ]
+        give_back = weakref.finalize(self, _to_free.put, (self.before_freeing, freeing))
+        give_back.atexit = False
+        try:
+            with context.current():
+                self.address = allocate()
+                freeing[:0] = [
+                    functools.partial(cuda.call, "cuCtxSetCurrent", context.handle),
+                    functools.partial(free, self.address),
+                ]
+        except BaseException:
+            give_back()  # now, since the traceback keeps this object alive
+            raise
 
 
 def pinned(device: int, nbytes: int) -> Allocation:

@@ -1,5 +1,10 @@
-"""Rank processes that are kept from one test to the next, since starting one is slow."""
+"""Rank processes that are kept from one test to the next, since starting one is slow.
 
+With AIOCOLL_TEST_HOSTS=2, the shared pools deal their ranks out over that many network namespaces.
+"""
+
+import contextlib
+import functools
 import os
 import pickle
 import secrets
@@ -13,9 +18,11 @@ from pathlib import Path
 import pytest
 
 from tests import standins
+from tests.hosts.cluster import Cluster, ipv4
 
 ROOT = Path(__file__).resolve().parents[2]
 ON_REAL_GPU = bool(os.environ.get("AIOCOLL_TEST_GPU"))
+HOSTS = int(os.environ.get("AIOCOLL_TEST_HOSTS") or 1)
 # After one rank has failed, the others get this long to report before they are killed.
 _GRACE = 5
 
@@ -53,11 +60,13 @@ class Worker:
 
 
 class Pool:
-    """`environment` and `prefix` (of the command) are given for each rank."""
+    """`environment` and `prefix` (of the command) are given for each rank. `host` is rank 0's."""
 
-    def __init__(self, backend, environment=lambda rank: {}, prefix=lambda rank: ()):
+    def __init__(
+        self, backend, environment=lambda rank: {}, prefix=lambda rank: (), host="127.0.0.1"
+    ):
         self.backend, self._environment, self._prefix = backend, environment, prefix
-        self._workers = {}
+        self._host, self._workers = host, {}
 
     def run(
         self, function, size, *args, loop="asyncio", lost=(), limit=60, connect=True, **options
@@ -71,11 +80,10 @@ class Pool:
         """
         workers = [self._worker(rank) for rank in range(size)]
         reservation, address = reserved_address()
-        host, _, port = address.partition(":")
         shared = {
             "WORLD_SIZE": str(size),
-            "MASTER_ADDR": host,
-            "MASTER_PORT": port,
+            "MASTER_ADDR": self._host,
+            "MASTER_PORT": address.partition(":")[2],
             "AIOCOLL_TOKEN": secrets.token_hex(8),
             "AIOCOLL_BACKEND": self.backend,
         }
@@ -150,6 +158,20 @@ def _nccl_environment(nccl_version):
 
 
 _pools = {}
+_cleanup = contextlib.ExitStack()
+
+
+@functools.cache
+def _cluster():
+    return _cleanup.enter_context(Cluster(HOSTS))
+
+
+def new_pool(backend, cluster=None, host_of=None, nccl_version=None):
+    """With a `cluster`, each rank runs on the host that `host_of` gives for it."""
+    options = {"environment": _nccl_environment(nccl_version)} if backend == "nccl" else {}
+    if cluster:
+        options |= {"prefix": lambda rank: cluster.prefix(host_of(rank)), "host": ipv4(host_of(0))}
+    return Pool(backend, **options)
 
 
 def pool_for(backend, nccl_version=None):
@@ -157,11 +179,13 @@ def pool_for(backend, nccl_version=None):
     nccl_version = nccl_version or os.environ.get("AIOCOLL_TEST_NCCL_VERSION")
     key = backend, nccl_version if backend == "nccl" else None
     if key not in _pools:
-        on_nccl = backend == "nccl"
-        _pools[key] = Pool(backend, _nccl_environment(nccl_version)) if on_nccl else Pool(backend)
+        cluster = _cluster() if HOSTS > 1 and backend != "shm" else None
+        _pools[key] = new_pool(backend, cluster, lambda rank: rank % HOSTS, nccl_version)
     return _pools[key]
 
 
 def close_pools():
     while _pools:
         _pools.popitem()[1].close()
+    _cluster.cache_clear()
+    _cleanup.close()

@@ -1,0 +1,66 @@
+# Each target makes the environment that it needs. It takes Python 3.11 or later and a C compiler.
+PYTHON ?= python3
+JOBS ?= 3
+SOURCES := pyproject.toml setup.py $(shell find aiocoll -name '*.py' -o -name '*.[ch]')
+NATIVE := $(filter %.c %.h,$(SOURCES))
+# NVIDIA's NCCL wheel, for the driver that is here, if any.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/cu\1/p')
+BIN := .venv/bin
+# Packages are installed uncompiled, which is quicker, so let Python keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-gpu test-launchers lint wheel soak sanitize bench clean
+
+demo: .venv-demo/installed
+	.venv-demo/bin/aiocoll run -n 4 examples/quickstart.py
+
+test: .venv/built
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+
+test-gpu: .venv/built
+	$(BIN)/python -m tests.harness.gpu
+	AIOCOLL_TEST_GPU=1 $(BIN)/python -m pytest -p tests.harness.gpu tests/contract tests/nccl
+	$(BIN)/python -m tests.harness.gpu bench
+
+test-launchers: .venv/built
+	$(BIN)/python -m pytest -m launchers tests/launchers
+
+lint: .venv/built
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Builds the wheel from the source archive, and uses it away from the checkout.
+wheel: .venv/built
+	rm -rf dist .venv-wheel
+	$(BIN)/python -m build --no-isolation . > /dev/null
+	$(PYTHON) -m venv .venv-wheel
+	.venv-wheel/bin/pip install -q --no-compile dist/*.whl
+	cd .venv-wheel && cp ../examples/quickstart.py . && bin/aiocoll run -n 2 quickstart.py
+
+soak: .venv/built
+	$(BIN)/python -m tests.soak --faults 500 $(ARGS)
+
+sanitize: .venv/built
+	for each in address undefined thread; do $(BIN)/python -m tests.native.sanitize $$each || exit; done
+
+bench: .venv/built
+	$(BIN)/pip install -q matplotlib
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+clean:
+	rm -rf .venv .venv-* build dist *.egg-info aiocoll/_native/*.so
+
+.venv-demo/installed: $(SOURCES)
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install -q '.$(if $(CUDA),[$(CUDA)])'
+	touch $@
+
+.venv/installed: pyproject.toml tests/requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --no-compile -r tests/requirements.txt -e '.[examples]'
+	touch $@ .venv/built
+
+.venv/built: .venv/installed $(NATIVE)
+	$(BIN)/python setup.py -q build_ext --inplace
+	touch $@

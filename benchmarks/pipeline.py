@@ -79,10 +79,12 @@ async def fusion(comm: Communicator) -> None:
 async def staging(comm: Communicator) -> None:
     """a 512 MiB broadcast, then as long a time of compute"""
     x = np.ones(512 * MIB, np.uint8)
-    (transfer,) = await medians(comm, 3, lambda: comm.broadcast(x))
+    transfer = 0.0
 
     async def serial() -> None:
-        await comm.broadcast(x)
+        # Timed anew in each round, so that the two lengths stay equal when the load changes.
+        nonlocal transfer
+        transfer = await seconds(comm, lambda: comm.broadcast(x))
         time.sleep(transfer)
 
     async def staged(**options: int) -> None:
@@ -95,8 +97,7 @@ async def staging(comm: Communicator) -> None:
         "staged_broadcast": staged,
         "staged_broadcast, 16 MiB chunks": lambda: staged(chunk_bytes=16 * MIB),
     }
-    times = await medians(comm, 5, *versions.values())
-    report(comm, "the transfer alone", f"{transfer * 1e3:8.1f} ms")
+    times = await medians(comm, 7, *versions.values())
     for what, taken in zip(versions, times, strict=True):
         report(comm, what, f"{taken * 1e3:8.1f} ms {taken / times[0]:7.0%} of serial")
 

@@ -43,9 +43,8 @@ async def _gather(job: Job, settings: Settings) -> Plan:
         return await rendezvous.Guest(job.agent, settings).gather()
     job.door = door = await Door.open(job.agent, settings)
     host = rendezvous.Host(job.agent, dataclasses.replace(settings, address=door.address))
-    if in_store:
-        await in_store.publish(door.address)
-    plan = await host.gather()
+    async with in_store.publishing(door.address) if in_store else contextlib.nullcontext():
+        plan = await host.gather()
     door.may_be_taken_over = True
     return msgspec.structs.replace(plan, address=str(door.address))
 

@@ -7,7 +7,7 @@ import os
 import socket
 from typing import Any, ClassVar
 
-from aiocoll._control import network
+from aiocoll._control import launchers, network
 from aiocoll._control.agent import Agent, in_thread
 from aiocoll._control.settings import Address, Settings
 from aiocoll._control.wire import HANDSHAKE_TIMEOUT, Wire
@@ -45,7 +45,13 @@ async def reach(agent: Agent, address: Address) -> Wire:
 
 async def knock(agent: Agent, settings: Settings) -> Wire:
     """Reach rank 0, and let other hosts reach this agent by the way that led there."""
-    wire = await reach(agent, settings.address)
+    try:
+        wire = await reach(agent, settings.address)
+    except socket.gaierror:
+        # A host need not know the name by which others call it.
+        if not (settings.rank and launchers.is_on_first_host(settings.rank)):
+            raise
+        wire = await reach(agent, settings.address._replace(host="127.0.0.1"))
     try:
         if not settings.address.is_local:
             agent.open_to_network(settings.interface or network.local_ip(wire.socket))

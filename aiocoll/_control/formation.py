@@ -6,12 +6,13 @@ Across hosts there is nothing to deal out, and every pair of members connects in
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from aiocoll._control.agent import Agent
 from aiocoll._control.messages import Contact, Enlist, Offer, Plan, Ready, Refusal
 from aiocoll._control.seat import Seat, Table, relayed_seat, seat_on
+from aiocoll._control.settings import Address
 from aiocoll._control.wire import Wire, WireError
 from aiocoll._errors import PeerLostError, name_ranks, summarize
 
@@ -99,16 +100,17 @@ async def _lead(
                 if spans_hosts(plan.members):
                     for wire in wires.values():
                         wire.tell(Offer(0, parcel, address))
-                    seat = await _link_up(agent, plan, 0, awaited)
+                    seat = await _link_up(agent, plan, 0, awaited, patience)
+                    with _closing_on_failure(seat):
+                        # So that a link that cannot be made is not taken for a death.
+                        await _hear_ready(wires, awaited)
+                    for wire in wires.values():
+                        wire.tell(Ready())
                 else:
                     seat = await _deal(wires, with_slots, parcel, address)
                 seat.parcel, seat.address = parcel, address
                 yield seat
-                awaited.update(wires)
-                for rank, wire in wires.items():
-                    with blaming(rank):
-                        expect(await wire.receive(), Ready)
-                    awaited.remove(rank)
+                await _hear_ready(wires, awaited)
         except BaseException as error:
             refusal = _refusal_for(error, 0)
             if limit.expired():
@@ -122,6 +124,50 @@ async def _lead(
             wire.tell(Ready())
 
 
+async def _hear_ready(wires: dict[int, Wire], awaited: set[int]) -> None:
+    """From all at once, since one may be waiting for another that has bad news."""
+
+    async def hear(rank: int) -> None:
+        with blaming(rank):
+            expect(await wires[rank].receive(), Ready)
+        awaited.remove(rank)
+
+    awaited.update(wires)
+    try:
+        async with asyncio.TaskGroup() as hearing:
+            for rank in wires:
+                hearing.create_task(hear(rank))
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+@contextlib.contextmanager
+def _closing_on_failure(seat: Seat) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        seat.close()
+        raise
+
+
+async def _dial(agent: Agent, plan: Plan, target: int, enlist: Enlist, patience: float) -> Wire:
+    contact = plan.members[target]
+    if contact.host == agent.contact.host:
+        return await agent.dial(contact, enlist)
+    attempt = f"rank {enlist.rank} could not reach rank {target} at "
+    attempt += str(Address(contact.ip, contact.port))
+    advice = "check the firewall, or choose another network with AIOCOLL_INTERFACE"
+    try:
+        # Sooner than the leader gives up, which cannot tell what went wrong.
+        async with asyncio.timeout(patience / 2):
+            return await agent.dial(contact, enlist)
+    except ConnectionRefusedError:
+        refusal = Refusal("lost", f"{attempt}. If it has not died, {advice}", [target])
+    except TimeoutError:
+        refusal = Refusal("timeout", f"{attempt} within {patience / 2:g} s: {advice}", [target])
+    raise Refused(refusal)
+
+
 async def _deal(wires: dict[int, Wire], with_slots: bool, parcel: bytes, address: str) -> Seat:
     with contextlib.closing(Table(len(wires) + 1, with_slots)) as table:
         for rank, wire in wires.items():
@@ -132,44 +178,46 @@ async def _deal(wires: dict[int, Wire], with_slots: bool, parcel: bytes, address
         return table.seat(0)
 
 
-async def _link_up(agent: Agent, plan: Plan, rank: int, awaited: set[int]) -> Seat:
+async def _link_up(agent: Agent, plan: Plan, rank: int, awaited: set[int], patience: float) -> Seat:
     """Call every lower rank, and be called by every higher one."""
     seat, name = relayed_seat(rank, len(plan.members)), f"{plan.name}/links"
     callers: dict[int, Wire] = {}
-    try:
-        with agent.mailbox(name) as take:
-            for lower in range(rank):
-                with (
-                    blaming(lower),
-                    await agent.dial(plan.members[lower], Enlist(name, rank)) as wire,
-                ):
-                    seat.lifelines[lower] = wire.detach()
-            awaited.update(range(rank + 1, seat.size))
-            await collect(agent, plan, take, callers, awaited)
-            for higher, wire in callers.items():
-                seat.lifelines[higher] = wire.detach()
-    except BaseException:
-        seat.close()
-        raise
+    with _closing_on_failure(seat), agent.mailbox(name) as take:
+        for lower in range(rank):
+            with (
+                blaming(lower),
+                await _dial(agent, plan, lower, Enlist(name, rank), patience) as wire,
+            ):
+                seat.lifelines[lower] = wire.detach()
+        awaited.update(range(rank + 1, seat.size))
+        await collect(agent, plan, take, callers, awaited)
+        for higher, wire in callers.items():
+            seat.lifelines[higher] = wire.detach()
     return seat
 
 
-async def _link_up_unless_refused(agent: Agent, plan: Plan, rank: int, leader: Wire) -> Seat:
-    linking = agent.spawn(_link_up(agent, plan, rank, set()))
-    refusal = agent.spawn(leader.receive())
+async def _link_up_unless_refused(
+    agent: Agent, plan: Plan, rank: int, leader: Wire, patience: float
+) -> Seat:
+    """Return once the leader says that all ranks are linked."""
+    linking = agent.spawn(_link_up(agent, plan, rank, set(), patience))
+    verdict = agent.spawn(leader.receive())
+    both: list[asyncio.Task[Any]] = [linking, verdict]
     try:
-        await asyncio.wait([linking, refusal], return_when=asyncio.FIRST_COMPLETED)
-        if refusal.done():
-            expect(refusal.result(), Refusal)
-        return linking.result()
+        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+        if verdict.done():
+            expect(verdict.result(), Refusal)
+        seat = linking.result()
+        leader.tell(Ready())
+        expect(await verdict, Ready)
+        return seat
     except BaseException:
-        if linking.done() and not linking.exception():
+        if linking.done() and not linking.cancelled() and not linking.exception():
             linking.result().close()
+        for task in both:
+            task.cancel()
+        await asyncio.gather(*both, return_exceptions=True)
         raise
-    finally:
-        linking.cancel()
-        refusal.cancel()
-        await asyncio.wait([linking, refusal])
 
 
 async def collect(
@@ -220,13 +268,13 @@ async def _follow(agent: Agent, plan: Plan, rank: int, patience: float) -> Async
     limit = asyncio.timeout(patience + min(1, patience))
     try:
         async with limit:
-            with blaming(0), await agent.dial(plan.members[0], Enlist(plan.name, rank)) as wire:
+            with blaming(0), await _dial(agent, plan, 0, Enlist(plan.name, rank), patience) as wire:
                 offer = expect(await wire.receive(), Offer)
                 try:
                     if offer.descriptors:
                         seat = seat_on(await wire.receive_descriptors(offer.descriptors), rank)
                     else:
-                        seat = await _link_up_unless_refused(agent, plan, rank, wire)
+                        seat = await _link_up_unless_refused(agent, plan, rank, wire, patience)
                     seat.parcel, seat.address = offer.parcel, offer.address
                     yield seat
                 except Exception as error:

@@ -28,7 +28,8 @@ def integer(name: str) -> int | None:
 
 def _from(rank: str, size: str, local_rank: str, local_size: str) -> Launch:
     count = integer(size)
-    return Launch(integer(rank), count, integer(local_rank), count == integer(local_size))
+    on_one_host = count is not None and count == integer(local_size)
+    return Launch(integer(rank), count, integer(local_rank), on_one_host)
 
 
 def _hydra_proxy() -> int:
@@ -59,12 +60,12 @@ def detect() -> Launch:
             job=f"mpich/{_hydra_proxy()}",
             how_to_pass="mpiexec -genv MASTER_ADDR host -genv MASTER_PORT 29500",
         )
-    if under_srun or ("SLURM_PROCID" in variables and "SLURM_STEP_ID" in variables):
+    if under_srun:
         return Launch(
             integer("SLURM_PROCID"),
-            integer("SLURM_STEP_NUM_TASKS") or integer("SLURM_NTASKS"),
+            integer("SLURM_STEP_NUM_TASKS"),
             integer("SLURM_LOCALID"),
-            (integer("SLURM_STEP_NUM_NODES") or integer("SLURM_NNODES")) == 1,
+            integer("SLURM_STEP_NUM_NODES") == 1,
             f"slurm/{variables.get('SLURM_JOB_ID')}.{variables.get('SLURM_STEP_ID')}",
             'export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1) '
             "MASTER_PORT=29500",
@@ -74,6 +75,12 @@ def detect() -> Launch:
 
 def socket_name(job: str) -> str:
     return f"@aiocoll-{hashlib.blake2b(f'{os.getuid()}/{job}'.encode(), digest_size=8).hexdigest()}"
+
+
+def is_on_first_host(rank: int) -> bool:
+    """True only if the launcher shows that `rank` shares rank 0's host."""
+    launch = detect()
+    return launch.rank == launch.local_rank == rank
 
 
 def agent_holds_the_port() -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import ipaddress
+import re
 import socket
 import struct
 from collections.abc import Iterable
@@ -25,6 +26,10 @@ def is_ip(host: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def is_name(host: str) -> bool:
+    return re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", host) is not None
 
 
 def is_loopback(host: str) -> bool:
@@ -67,14 +72,15 @@ def _addresses_of(interface: str) -> list[str]:
 
 def address_of(interface: str) -> str:
     """Take the name of a network interface, or one of this host's addresses."""
-    if is_ip(interface):
-        return interface
-    if found := _addresses_of(interface):
+    if is_ip(interface) and not ipaddress.ip_address(interface).is_unspecified:
+        with contextlib.suppress(OSError), socket.socket(family_of(interface)) as probe:
+            probe.bind((interface, 0))
+            return interface
+    elif found := _addresses_of(interface):
         return found[0]
-    usable = [name for _, name in socket.if_nameindex() if _addresses_of(name)]
-    raise ValueError(
-        f"interface is {interface!r}, but those with an address are {', '.join(usable)}"
-    )
+    addresses = {name: _addresses_of(name) for _, name in socket.if_nameindex()}
+    usable = [f"{name} ({ips[0]})" for name, ips in addresses.items() if ips]
+    raise ValueError(f"interface is {interface!r}, but this host has {', '.join(usable)}")
 
 
 def outward_ip(toward: str | None) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from aiocoll._control import door, network
 from aiocoll._control.agent import Agent
+from aiocoll._control.formation import spans_hosts
 from aiocoll._control.messages import Busy, Bye, Contact, Hello, Plan, Refusal, Waiting
 from aiocoll._control.settings import Address, Settings
 from aiocoll._control.wire import Wire, WireError
@@ -81,6 +82,13 @@ class Host:
         else:
             members = [self._present[rank][0] for rank in range(self._settings.size)]
             wires = [wire for _, wire in self._present.values() if wire]
+            hidden = [rank for rank, member in enumerate(members) if not member.port]
+            if hidden and spans_hosts(members):
+                reason = (
+                    f"cannot connect: the ranks are on several hosts, but {name_ranks(hidden)} "
+                    "used a loopback address. Give every rank the address of rank 0's host"
+                )
+                return self._refuse(Refusal("mismatch", reason))
             plan = Plan(secrets.token_hex(16), network.make_reachable(members, wires))
             self._verdict.set_result(plan)
 

@@ -72,7 +72,10 @@ def parse_address(address: object) -> Address:
         raise ValueError(f"address is {address!r}, but must be 'host:port' or '[IPv6]:port'")
     if int(port) > 65535:
         raise ValueError(f"address is {address!r}, but ports end at 65535")
-    return Address(host[1:-1] if bracketed else host, int(port))
+    host = host[1:-1] if bracketed else host
+    if not (network.is_ip(host) or network.is_name(host)):
+        raise ValueError(f"address is {address!r}, but {host!r} is no host name or IP address")
+    return Address(host, int(port))
 
 
 def as_int(name: str, value: Any) -> int:
@@ -103,14 +106,16 @@ def check_size_limit(size: int) -> None:
         raise LimitError(f"size is {size}, past the limit of {_core.MAX_RANKS} ranks")
 
 
-def launcher_address() -> Address | None:
+def launcher_address(*, of_this_launch: bool = False) -> Address | None:
+    """A newcomer's launcher says nothing about the job's hosts, unless it started the job too."""
     launch = launchers.detect()
+    is_local = launch.on_one_host and (of_this_launch or os.environ.get("AIOCOLL_REPLACEMENT"))
     host, port = os.environ.get("MASTER_ADDR"), launchers.integer("MASTER_PORT")
     if host and port is not None:
         address = parse_address(str(Address(host.strip("[]"), port)))
         # A job on one host stays on loopback, whatever its launcher calls that host.
         is_named = not network.is_ip(address.host) and not launchers.agent_holds_the_port()
-        return address._replace(host="127.0.0.1") if launch.on_one_host and is_named else address
+        return address._replace(host="127.0.0.1") if is_local and is_named else address
     if launch.job and launch.on_one_host:
         return Address(launchers.socket_name(launch.job), 0)
     return None
@@ -155,7 +160,7 @@ def find_place(address: object, rank: Any, size: Any, store: object = None) -> d
         return {**place, "store": store, "meets_in_store": True}
     # Someone who asks for a communicator of one does not mean the launcher's.
     if parsed is None and (size > 1 or launch.size == 1):
-        parsed = launcher_address()
+        parsed = launcher_address(of_this_launch=True)
         place["meets_in_store"] = parsed is not None and launchers.agent_holds_the_port()
     if parsed is None and size > 1:
         raise _no_address()

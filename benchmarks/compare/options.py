@@ -1,0 +1,60 @@
+"""The command line."""
+
+import argparse
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from benchmarks import ROOT, compare
+from benchmarks.compare import plan
+from benchmarks.compare.gauges import positive
+
+
+def _size(text: str) -> list[int]:
+    if not (match := re.fullmatch(r"([1-9]\d*) ?([KMG]?)(i?B)?", text, re.IGNORECASE)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size like 8, 64K or 16MiB")
+    return [int(match[1]) * 1024 ** ["", "K", "M", "G"].index(match[2].upper())]
+
+
+def _among(names: Iterable[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        found = [name for name in names if name.replace("_", "-") == text.replace("_", "-")]
+        if not (found := found or [name for name in names if name.startswith(f"{text}-")]):
+            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
+        return found
+
+    return parse
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.compare",
+        description=compare.__doc__,
+        epilog="Lists take commas. It exits with 1 after a crash or a wrong result.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+
+    def add_list(flag: str, each: Callable[[str], list[Any]], default: Any, help: str) -> None:
+        def split(text: str) -> list[Any]:
+            return list(dict.fromkeys(item for part in text.split(",") for item in each(part)))
+
+        add(flag, type=split, default=default and list(default), help=help)
+
+    add_list("--ops", _among(plan.OPS), plan.OPS, ", ".join(plan.OPS))
+    add_list("--ranks", lambda text: [positive(int)(text)], plan.RANKS, "default: 2,4,8")
+    add_list("--sizes", _size, plan.SIZES, "default: 8,1K,64K,1M,16M,64M")
+    add_list("--dtypes", _among(plan.DTYPES), plan.DTYPES, "only reductions run in more than one")
+    names = ", ".join(plan.CONTENDERS)
+    add_list("--contenders", _among(plan.CONTENDERS), None, f"{names}; mpich means both of its")
+    add("--seconds", type=positive(float), default=0.1, help="for each contender and cell: 0.1")
+    add("--rounds", type=positive(int), default=3, help="turns to split those into: 3")
+    add("--out", type=Path, default=ROOT / "build" / "compare", help="default: build/compare")
+    add("--no-plots", action="store_true")
+    add("--stand-ins", action="store_true", help="rehearse the GPU contenders without a GPU")
+    add("--load", type=Path, metavar="JSON", help="report and draw an earlier run")
+    arguments = parser.parse_args()
+    if arguments.load and not arguments.load.is_file():
+        parser.error(f"argument --load: there is no file {arguments.load}")
+    return arguments

@@ -16,8 +16,8 @@ from aiocoll.pipeline._profile import Profile, set_up_of
 _SMALL = 64
 _SIZES = [2**power for power in range(18, 26)]
 _REPEATS, _REPEATS_WHEN_SMALL = 5, 25
-# Larger sizes are not tried once an operation takes this many seconds.
-_LONG_ENOUGH = 0.02
+# Larger sizes are not tried once an operation takes this many seconds, and dwarfs the latency.
+_LONG_ENOUGH, _LATENCIES = 0.1, 20
 # Roughly the seconds of Python around each bucket or chunk, which a bare operation does not show.
 _OVERHEAD_OF_A_PART = 100e-6
 # Smaller parts overlap better, so take the smallest that comes this near the best bandwidth.
@@ -43,12 +43,12 @@ async def _seconds(
 
 
 async def _seconds_by_size(
-    channel: Channel, operation: _Operation, memory: Any
+    channel: Channel, operation: _Operation, memory: Any, latency: float
 ) -> dict[int, float]:
     seconds = {}
     for size in _SIZES:
         seconds[size] = await _seconds(channel, operation, memory, size, _REPEATS)
-        if seconds[size] > _LONG_ENOUGH:
+        if seconds[size] > max(_LONG_ENOUGH, _LATENCIES * latency):
             break
     return seconds
 
@@ -76,8 +76,8 @@ async def tune(comm: Communicator) -> Profile:
             memory = await comm.empty(items, _DTYPE, device=True)
         set_up = await set_up_of(comm, channel)
         latency = await _seconds(channel, channel.all_reduce, memory, _SMALL, _REPEATS_WHEN_SMALL)
-        reducing = await _seconds_by_size(channel, channel.all_reduce, memory)
-        broadcasting = await _seconds_by_size(channel, channel.broadcast, memory)
+        reducing = await _seconds_by_size(channel, channel.all_reduce, memory, latency)
+        broadcasting = await _seconds_by_size(channel, channel.broadcast, memory, latency)
     return Profile(
         **set_up,
         latency=latency,

@@ -27,7 +27,7 @@ class Channel(ObjectOperations):
 
     def __init__(self, registry: "Channels", key: Key, scope: Scope) -> None:
         self._registry, self._key = registry, key
-        self._scope, self._plain = scope, scope.runtime.plain if scope.members is None else {}
+        super().__init__(scope)
 
     @property
     def key(self) -> Key:

@@ -38,7 +38,7 @@ class Communicator(ObjectOperations):
     def __init__(self, runtime: Runtime, job: "Job", parent_ranks: Sequence[int | None]) -> None:
         self._runtime, self._job = runtime, job
         self._parent_ranks = list(parent_ranks) or [None] * runtime.size
-        self._scope, self._plain = Scope(runtime), runtime.plain
+        super().__init__(Scope(runtime))
         self._shrinking: Promise[Communicator] | None = None
         # Channels and work hold the scope too, so by then nobody can use the communicator.
         weakref.finalize(self._scope, runtime.close).atexit = False

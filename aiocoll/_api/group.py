@@ -62,7 +62,7 @@ class Group(Operations):
     """
 
     def __init__(self, scope: Scope) -> None:
-        self._scope, self._plain = scope, {}
+        super().__init__(scope, takes_shortcuts=False)
         self._is_open = False
         self._requests: list[Request] = []
         self._operations: list[Operation[Any]] = []
@@ -94,7 +94,7 @@ class Group(Operations):
                     _never_issued(operations, refusal)
                 raise
 
-    def _issue(self, request: Request, operation: Operation[Any]) -> Work[Any]:
+    def _issue(self, request: Request, operation: Operation[Any], call: object = None) -> Work[Any]:
         if not self._is_open:
             raise RuntimeError(f"{request.name}: a group takes operations only inside its block")
         operation._held = True
@@ -106,9 +106,6 @@ class Group(Operations):
     def _receiving(self, receive: Receive[Any]) -> Work[Any]:
         self._members[-1] = receive
         return receive
-
-    def _remember(self, key: tuple[object, ...], record: bytes) -> None:
-        pass
 
     def _issued(self) -> _Together:
         if self._together is None:

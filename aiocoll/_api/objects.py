@@ -32,11 +32,6 @@ _HEADER = struct.Struct(f"={KEY_BYTES}sI")
 _WINDOW = 16
 
 
-class _Private(Operations):
-    def __init__(self, scope: Scope) -> None:
-        self._scope, self._plain = scope, {}
-
-
 def _pack(request: Request, value: object) -> tuple[np.ndarray[Any, Any], list[Array]]:
     try:
         data, found = parcels.pack(value)
@@ -64,7 +59,7 @@ def _move_arrays(
         return results
     ranks = None if members is None else sorted(set(members))
     scope = Scope.private(runtime, key, None if ranks == list(range(runtime.size)) else ranks)
-    private = _Private(scope)
+    private = Operations(scope, takes_shortcuts=False)
     try:
         for start in range(0, count, _WINDOW):
             for work in [issue(private, i) for i in range(start, min(count, start + _WINDOW))]:
@@ -126,7 +121,7 @@ class ObjectOperations(Operations):
         if not arrays:
             return Procedure(request.runtime, recipe)
         lent[key] = request.name, arrays
-        request.runtime.plain.clear()
+        request.runtime.engine.forget()
 
         def guarded() -> Recipe[Any]:
             try:

@@ -34,7 +34,7 @@ class Operation(Ticket, Work[T]):
     _held: bool  # by a group whose block has not ended
 
     def __await__(self) -> Generator[Any, Any, T]:
-        if (poll := self._poll()) or self._outcome():
+        if poll := self._poll_success():
             self._attend()
             yield from wait_for(self, poll)
             return self._conclusion()
@@ -178,6 +178,10 @@ class LateOperation(Operation[T]):
 class Exchange(LateOperation[T]):
     __slots__ = ()
 
+    def __await__(self) -> Generator[Any, Any, T]:
+        # Given `out`, nothing is left to make.
+        return (Operation if hasattr(self, "_value") else Work).__await__(self)
+
     @property
     def counts(self) -> list[int]:
         self.result()
@@ -209,7 +213,7 @@ def submit(members: Sequence[Operation[Any]], streams: Sequence[Streams]) -> Non
         if tally and status not in (Submit.OK, Submit.CAPTURED):
             tally.count(calls, -1)
     if status:
-        settle_refusal(members, status)
+        _settle_refusal(members, status)
 
 
 def _own_call(operation: Operation[Any]) -> Call:
@@ -229,7 +233,7 @@ def _refuse_all(members: Sequence[Operation[Any]], error: AiocollError) -> None:
         member._refuse(failures.prefixed(subject, error), seen=index > 0)
 
 
-def settle_refusal(members: Sequence[Operation[Any]], status: int) -> None:
+def _settle_refusal(members: Sequence[Operation[Any]], status: int) -> None:
     """Raise for the caller's own mistakes. A broken communicator fails the work instead."""
     scope = members[0]._scope
     name = _own_call(members[0]).name if len(members) == 1 else "group"

@@ -1,11 +1,10 @@
 """The operations, which communicators, channels and groups all have."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from numpy import ndarray
-
-from aiocoll._api.operation import Exchange, Operation, settle_refusal, submit
+from aiocoll._api import shortcuts
+from aiocoll._api.operation import Exchange, Operation, submit
 from aiocoll._api.receive import Receive
 from aiocoll._api.reductions import Op
 from aiocoll._api.request import Request
@@ -13,12 +12,12 @@ from aiocoll._api.scope import Scope
 from aiocoll._api.work import Work
 from aiocoll._arrays.array import Array, Shape
 from aiocoll._backends.records import pack_call
-from aiocoll._native.constants import Kind, Submit
+from aiocoll._native.constants import Kind
 
 A = TypeVar("A")
 Counts = Sequence[int] | None
 
-_MOST_PLAIN_CALLS = 1024
+_MOST_KNOWN_REDUCTIONS = 1024
 
 
 def _as_rows(x: Array) -> Shape:
@@ -33,20 +32,47 @@ class Operations:
     ready. Arrays are joined and cut along axis 0; `counts` gives the rows for each rank.
     """
 
-    _scope: Scope
-    _plain: dict[tuple[object, ...], bytes]  # the runtime's, or empty where it does not apply
+    def __init__(self, scope: Scope, takes_shortcuts: bool = True) -> None:
+        self._scope = scope
+        # Shortcuts are the whole communicator's, so they know nothing of a scope's own ranks.
+        self._takes_shortcuts = takes_shortcuts and scope.members is None
+        self._shortcut: Callable[..., Operation[Any] | None] = (
+            scope.native.shortcut if self._takes_shortcuts else lambda *_: None
+        )
 
-    def _issue(self, request: Request, operation: Operation[Any]) -> Work[Any]:
+    def _issue(
+        self, request: Request, operation: Operation[Any], call: shortcuts.Call | None = None
+    ) -> Work[Any]:
+        """`call` is what a shortcut would be looked up by, if one may be made."""
         submit((operation,), (request.streams,))
+        if call and request.is_plain and self._takes_shortcuts:
+            shortcuts.remember(call, request, operation)
         return operation
 
     def _reduction(
-        self, request: Request, kind: int, op: Op, shape: Shape | None = None, **fields: Any
+        self, request: Request, kind: int, op: Op, root: int = 0, counts: Shape = ()
     ) -> Operation[Any]:
-        reduction, number, scalar, _ = request.arithmetic(op)
+        x, known = request.source, request.runtime.reductions
+        assert x is not None
+        key = kind, op, root, counts, x.dtype.name, x.shape, x.family, x.device
+        if not isinstance(op, str) or (record := known.get(key)) is None:
+            reduction, number, scalar, _ = request.arithmetic(op)
+            record = pack_call(
+                kind,
+                x,
+                shape=_as_rows(x) if kind == Kind.REDUCE_SCATTER else None,
+                peer=root,
+                reduction=reduction,
+                number=number,
+                scalar=scalar,
+                counts=counts,
+            )
+            if len(known) >= _MOST_KNOWN_REDUCTIONS:
+                known.clear()
+            if isinstance(op, str):
+                known[key] = record
         request.check_alignment()
-        fields.update(reduction=reduction, number=number, scalar=scalar)
-        return request.operation(pack_call(kind, request.source, shape=shape, **fields))
+        return request.operation(record)
 
     def all_reduce(
         self,
@@ -58,19 +84,10 @@ class Operations:
         stream: object = None,
     ) -> Work[A]:
         """Reduce `x` over all ranks. The result is `x`, or `out` with `x` untouched."""
-        plain = type(x) is ndarray and out is None and timeout is None and stream is None
-        if plain and isinstance(op, str):
-            key = x.dtype, x.shape, op  # type: ignore[attr-defined]
-            if record := self._plain.get(key):
-                work: Operation[A] = Operation()
-                work._value = x
-                work._scope = scope = self._scope
-                status = work._submit_plain(scope.native, record, scope.timeout, x)
-                if status > 0:
-                    settle_refusal((work,), status)
-                if status != Submit.NOT_PLAIN:
-                    return work
-
+        if timeout is stream is None and (
+            work := self._shortcut(self._scope, Kind.ALL_REDUCE, op, None, x, out)
+        ):
+            return work
         request = Request(self._scope, "all_reduce", timeout, stream)
         array = request.read(x)
         if out is None:
@@ -78,15 +95,7 @@ class Operations:
         else:
             request.write_like_source(out, array.shape, in_place_at=0)
         operation = self._reduction(request, Kind.ALL_REDUCE, op)
-        if plain and isinstance(op, str):
-            self._remember(key, operation._record())
-        return self._issue(request, operation)
-
-    def _remember(self, key: tuple[object, ...], record: bytes) -> None:
-        if len(self._plain) >= _MOST_PLAIN_CALLS:
-            self._plain.clear()
-        if not (self._scope.runtime.tally or self._scope.runtime.lent):
-            self._plain[key] = record
+        return self._issue(request, operation, (Kind.ALL_REDUCE, op, None, x, out))
 
     def reduce(
         self,
@@ -99,6 +108,10 @@ class Operations:
         stream: object = None,
     ) -> Work[A | None]:
         """Like `all_reduce` at `root`. Elsewhere the result is None, and nothing is written."""
+        if timeout is stream is None and (
+            work := self._shortcut(self._scope, Kind.REDUCE, op, root, x, out)
+        ):
+            return work
         request = Request(self._scope, "reduce", timeout, stream)
         root, array = request.peer("root", root), request.read(x)
         if root == request.rank:
@@ -106,7 +119,8 @@ class Operations:
                 request.write("x", x, array)
             else:
                 request.write_like_source(out, array.shape, in_place_at=0)
-        return self._issue(request, self._reduction(request, Kind.REDUCE, op, peer=root))
+        operation = self._reduction(request, Kind.REDUCE, op, root)
+        return self._issue(request, operation, (Kind.REDUCE, op, root, x, out))
 
     def reduce_scatter(
         self,
@@ -119,18 +133,25 @@ class Operations:
         stream: object = None,
     ) -> Work[A]:
         """Reduce `x` over all ranks. The result is this rank's rows of that."""
+        if counts is stream is timeout is None and (
+            work := self._shortcut(self._scope, Kind.REDUCE_SCATTER, op, None, x, out)
+        ):
+            return work
         request = Request(self._scope, "reduce_scatter", timeout, stream)
         array, counts = request.read(x), request.counts(counts)
         start, rows = request.cut(array, counts)
         request.write_like_source(out, (rows, *array.shape[1:]), in_place_at=-start)
-        shape = _as_rows(array)
-        operation = self._reduction(request, Kind.REDUCE_SCATTER, op, shape, counts=counts)
-        return self._issue(request, operation)
+        operation = self._reduction(request, Kind.REDUCE_SCATTER, op, counts=counts)
+        return self._issue(request, operation, (Kind.REDUCE_SCATTER, op, None, x, out))
 
     def broadcast(
         self, x: Any, *, root: int = 0, timeout: float | None = None, stream: object = None
     ) -> Work[Any]:
         """Copy the root's `x` into everyone's. Other ranks may pass None and get a new array."""
+        if timeout is stream is None and (
+            work := self._shortcut(self._scope, Kind.BROADCAST, None, root, x, None)
+        ):
+            return work
         request = Request(self._scope, "broadcast", timeout, stream)
         root = request.peer("root", root)
         array: Array | None
@@ -138,7 +159,8 @@ class Operations:
             array, request.value = request.read(x), x
         else:
             array = request.write_unknown("x", x)
-        return self._issue(request, request.operation(pack_call(Kind.BROADCAST, array, peer=root)))
+        operation = request.operation(pack_call(Kind.BROADCAST, array, peer=root))
+        return self._issue(request, operation, (Kind.BROADCAST, None, root, x, None))
 
     def _gather(
         self, request: Request, kind: int, x: object, root: int, out: object, counts: Counts
@@ -148,7 +170,7 @@ class Operations:
         if kind == Kind.ALL_GATHER or root == request.rank:
             request.write_like_source(out, (rows, *array.shape[1:]), in_place_at=start)
         record = pack_call(kind, array, shape=_as_rows(array), peer=root, counts=counts)
-        return self._issue(request, request.operation(record))
+        return self._issue(request, request.operation(record), (kind, None, root, x, out))
 
     def all_gather(
         self,
@@ -160,6 +182,10 @@ class Operations:
         stream: object = None,
     ) -> Work[A]:
         """Join every rank's `x`, in rank order."""
+        if counts is stream is timeout is None and (
+            work := self._shortcut(self._scope, Kind.ALL_GATHER, None, 0, x, out)
+        ):
+            return work
         request = Request(self._scope, "all_gather", timeout, stream)
         return self._gather(request, Kind.ALL_GATHER, x, 0, out, counts)
 
@@ -174,6 +200,10 @@ class Operations:
         stream: object = None,
     ) -> Work[A | None]:
         """Like `all_gather` at `root`. Elsewhere the result is None, and `out` is ignored."""
+        if counts is stream is timeout is None and (
+            work := self._shortcut(self._scope, Kind.GATHER, None, root, x, out)
+        ):
+            return work
         request = Request(self._scope, "gather", timeout, stream)
         return self._gather(request, Kind.GATHER, x, request.peer("root", root), out, counts)
 
@@ -188,6 +218,10 @@ class Operations:
         stream: object = None,
     ) -> Work[Any]:
         """Cut the root's `x` into a part for each rank. Other ranks pass None."""
+        if counts is stream is timeout is None and (
+            work := self._shortcut(self._scope, Kind.SCATTER, None, root, x, out)
+        ):
+            return work
         request = Request(self._scope, "scatter", timeout, stream)
         root, counts = request.peer("root", root), request.counts(counts)
         array: Array | None
@@ -203,7 +237,7 @@ class Operations:
         record = pack_call(
             Kind.SCATTER, array, shape=shape, peer=root, counts=counts, out_items=items
         )
-        return self._issue(request, request.operation(record))
+        return self._issue(request, request.operation(record), (Kind.SCATTER, None, root, x, out))
 
     def all_to_all(
         self,
@@ -218,6 +252,10 @@ class Operations:
 
         `counts` is what this rank sends; the work's `counts` is what it received.
         """
+        if counts is stream is timeout is None and (
+            work := self._shortcut(self._scope, Kind.ALL_TO_ALL, None, None, x, out)
+        ):
+            return work
         request = Request(self._scope, "all_to_all", timeout, stream)
         array, counts = request.read(x), request.counts(counts)
         if counts:
@@ -228,20 +266,31 @@ class Operations:
         request.write_like_source(out, shape if request.runtime.direct else None, in_place_at=None)
         items = request.target.items if request.target else -1
         record = pack_call(Kind.ALL_TO_ALL, array, shape=shape, counts=counts, out_items=items)
-        return self._issue(request, request.operation(record, Exchange))
+        operation = request.operation(record, Exchange)
+        return self._issue(request, operation, (Kind.ALL_TO_ALL, None, None, x, out))
 
     def barrier(self, *, timeout: float | None = None, stream: object = None) -> Work[None]:
         """Arrive now. The work is done when all ranks have."""
+        if timeout is stream is None and (
+            work := self._shortcut(self._scope, Kind.BARRIER, None, None, None, None)
+        ):
+            return work
         request = Request(self._scope, "barrier", timeout, stream)
-        return self._issue(request, request.operation(_BARRIER))
+        return self._issue(
+            request, request.operation(_BARRIER), (Kind.BARRIER, None, None, None, None)
+        )
 
     def send(
         self, x: object, dst: int, *, timeout: float | None = None, stream: object = None
     ) -> Work[None]:
         """Send `x` to rank `dst`. The work is done only once that rank has called `recv`."""
+        if timeout is stream is None and (
+            work := self._shortcut(self._scope, Kind.SEND, None, dst, x, None)
+        ):
+            return work
         request = Request(self._scope, "send", timeout, stream, collective=False)
         record = pack_call(Kind.SEND, request.read(x), peer=request.peer("dst", dst))
-        return self._issue(request, request.operation(record))
+        return self._issue(request, request.operation(record), (Kind.SEND, None, dst, x, None))
 
     def recv(
         self, src: int, *, out: Any = None, timeout: float | None = None, stream: object = None
@@ -250,10 +299,14 @@ class Operations:
 
         If its last waiter is cancelled it consumes nothing: the message goes to the next `recv`.
         """
+        if timeout is stream is None and (
+            transfer := self._shortcut(self._scope, Kind.RECV, None, src, None, out)
+        ):
+            return Receive(transfer, src, out)
         request = Request(self._scope, "recv", timeout, stream, collective=False)
         src, array = request.peer("src", src), request.write_unknown("out", out)
         transfer = request.operation(pack_call(Kind.RECV, array, peer=src))
-        self._issue(request, transfer)
+        self._issue(request, transfer, (Kind.RECV, None, src, None, out))
         return self._receiving(Receive(transfer, src, array, request.streams))
 
     def _receiving(self, receive: Receive[Any]) -> Work[Any]:

@@ -13,12 +13,12 @@ from aiocoll._api.operation import Operation, Streams
 from aiocoll._api.procedure import Procedure, Recipe, in_background
 from aiocoll._api.work import Until, Work
 from aiocoll._arrays import create
-from aiocoll._arrays.array import Array
 from aiocoll._arrays.describe import describe
 from aiocoll._backends.records import Call, unpack_call
 from aiocoll._errors import ClosedError, MismatchError
 from aiocoll._native._core import Ticket
 from aiocoll._native.constants import Outcome, Stage
+from aiocoll._wakeup import wait_for
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ class Receive(Work[T]):
         self,
         transfer: Operation[Any],
         source: int,
-        out: Array | None = None,
+        out: object = None,
         streams: Streams = (),
         unpack: Callable[[Any], Recipe[T]] | None = None,
     ) -> None:
@@ -95,6 +95,23 @@ class Receive(Work[T]):
             self._delivery()
 
     # ---- Waiting ----
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        if self._out is None or self._sequel:
+            yield from self._as_waiter(self._until_done())
+        elif poll := self._transfer._poll_success():
+            yield from self._as_waiter(self._after(poll))
+        else:
+            with _lock:
+                self._delivered = not self._cancelled
+            if self._delivered:
+                return self._transfer._value  # type: ignore[no-any-return]
+            yield from self._until_done()
+        return self._conclusion()
+
+    def _after(self, poll: int) -> Generator[Any, Any, None]:
+        yield from wait_for(self._transfer, poll)
+        yield from self._until_done()
 
     def _delivery(self) -> Work[T]:
         if self._sequel is None:
@@ -185,7 +202,7 @@ class Receive(Work[T]):
         make = backend.new_device_array if sent.on_device else create.new_on_host
         copy = make(sent.shape, sent.dtype, sent.family)
         target = describe(copy)
-        backend.copy(self._out, target, () if target.stream is None else (target.stream,))
+        backend.copy(describe(self._out), target, () if target.stream is None else (target.stream,))
         return copy
 
     def _deliver(self) -> Recipe[T]:
@@ -213,5 +230,7 @@ class Receive(Work[T]):
             return message  # type: ignore[no-any-return]
         runtime = transfer._scope.runtime
         source = describe(message)
-        yield in_background(runtime, runtime.backend.copy, source, self._out, self._streams)
+        yield in_background(
+            runtime, runtime.backend.copy, source, describe(self._out), self._streams
+        )
         return transfer._value  # type: ignore[no-any-return]

@@ -34,24 +34,25 @@ class Scope:
         key: bytes = ROOT_KEY,
         members: Sequence[int] | None = None,
         where: str = "",
+        timeout: float | None = None,
     ) -> None:
         self.runtime = runtime
         self.members = members  # None for all ranks
         self.where = where  # completes an operation's name in messages
-        self.timeout = runtime.settings.timeout
+        self.timeout = timeout or runtime.settings.timeout
         self.key: str | int | None = None  # a channel's
         self.parent: Scope | None = None  # held, since a communicator closes once it is dropped
         self.closed = False
         self.routes: dict[int, Route] = {}
         everyone = range(runtime.log_size)
-        self.native = _core.Scope(runtime.engine, scope_name(key, members or everyone))
+        self.native = _core.Scope(
+            runtime.engine, scope_name(key, members or everyone), self.timeout
+        )
 
     @classmethod
     def private(cls, runtime: Runtime, key: bytes, members: Sequence[int] | None) -> "Scope":
         """For the later steps of an operation that has been matched, and cannot time out."""
-        scope = cls(runtime, key, members)
-        scope.timeout = math.inf
-        return scope
+        return cls(runtime, key, members, timeout=math.inf)
 
     def close(self, reason: str = "") -> None:
         self.closed = True

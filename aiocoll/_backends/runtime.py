@@ -82,8 +82,8 @@ class Runtime:
         self.procedures: set[object] = set()  # work that has further steps to issue
         # The arrays of objects that are being sent. They move later than their place in the order.
         self.lent: dict[object, tuple[str, list[Array]]] = {}
-        # Records of in-place all-reduces that have passed the checks, by dtype, shape and op.
-        self.plain: dict[tuple[object, ...], bytes] = {}
+        # Records of reductions that have passed the checks, by all that those depend on.
+        self.reductions: dict[tuple[object, ...], bytes] = {}
         self.failure_was_logged = False
         self._pid = os.getpid()
         self._failure: AiocollError | None = None

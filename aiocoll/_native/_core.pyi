@@ -34,7 +34,11 @@ class Notifier:
     def due(self) -> list[int]: ...
 
 class Scope:
-    def __init__(self, engine: Engine, name: bytes, /) -> None: ...
+    def __init__(self, engine: Engine, name: bytes, timeout: float | None, /) -> None: ...
+    def shortcut(
+        self, scope: object, kind: int, first: object, second: object, x: object, out: object, /
+    ) -> Any:
+        """Repeat a call that the engine remembers, and return its submitted ticket, or None."""
 
 class Ticket:
     """An operation or, if never submitted, a flag that `_finish` raises."""
@@ -53,12 +57,10 @@ class Ticket:
         self, others: tuple[Ticket, ...], streams: tuple[tuple[int, ...], ...] | None, /
     ) -> int:
         """Issue this and `others` as one group, each after its own `streams`."""
-    def _submit_plain(
-        self, scope: Scope, record: bytes, timeout: float | None, array: Any, /
-    ) -> int:
-        """Prepare and submit in place, or return -1 if `array` is strided or read-only."""
     def _poll(self) -> int:
         """Advance on this thread, if its event loop has had a turn lately."""
+    def _poll_success(self) -> int:
+        """Like `_poll`, but an operation that has failed counts as pending."""
     def _advance(self, spin: bool, /) -> bool: ...
     def _stage(self) -> int: ...
     def _outcome(self) -> int: ...
@@ -115,6 +117,18 @@ class Engine:
     def unfinished(self) -> int: ...
     def set_heap(self, address: int, bytes: int, /) -> None: ...
     def close(self) -> None: ...
+    def remember(
+        self,
+        call: tuple[int, object, object, Any, Any],
+        record: bytes,
+        ticket_type: type,
+        make_result: object,
+        roles: tuple[int, int, int],
+        input_bytes: int,
+        output_bytes: int,
+        /,
+    ) -> None: ...
+    def forget(self) -> None: ...
     def start_watching(self) -> None:
         """All ranks have started, so from now on silence counts against them."""
     def exclude(self, rank: int, /) -> None: ...

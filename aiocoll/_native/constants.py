@@ -18,7 +18,6 @@ class Poll:
 
 
 class Submit:
-    NOT_PLAIN = -1
     OK, CLOSED, TOO_MANY, TOO_LARGE = range(4)
     CAPTURED, CAPTURE_REFUSED = 100, 101
 

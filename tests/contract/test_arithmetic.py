@@ -170,7 +170,10 @@ async def digests_of_reductions(comm):
 
 
 @pytest.mark.skipif("shm" not in backends(), reason="the kernels are those of shm")
-def test_the_portable_kernels_give_the_same_bits():
-    _, usual = pool_for("shm").run(digests_of_reductions, 3)[0]
-    with fresh_pool(pool_for("shm"), AIOCOLL_KERNELS="baseline") as portable:
-        assert portable.run(digests_of_reductions, 3)[0] == ("baseline", usual)
+@pytest.mark.parametrize("kernels", ["baseline", "avx2"])
+def test_the_narrower_kernels_give_the_same_bits(kernels):
+    best, usual = pool_for("shm").run(digests_of_reductions, 3)[0]
+    if best in (kernels, "baseline"):
+        pytest.skip(f"this processor has none wider than {best}")
+    with fresh_pool(pool_for("shm"), AIOCOLL_KERNELS=kernels) as portable:
+        assert portable.run(digests_of_reductions, 3)[0] == (kernels, usual)

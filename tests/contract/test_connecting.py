@@ -22,9 +22,8 @@ from tests.contract.checks import (
     triangle,
     until,
 )
-from tests.harness import ALL_LOOPS, backends, pool_for
+from tests.harness import ALL_LOOPS, backends, gpu, pool_for
 from tests.harness.worker import holdings
-from tests.standins import control
 
 
 @pytest.fixture
@@ -111,8 +110,7 @@ def test_connect_may_be_cancelled_at_any_stage(ranks, loop):
 
 
 def usable_devices(count):
-    has_real_gpu = os.environ["AIOCOLL_BACKEND"] == "nccl" and not control.active()
-    return range(1 if has_real_gpu else count)
+    return range(min(count, gpu.count()) if os.environ["AIOCOLL_BACKEND"] == "nccl" else count)
 
 
 async def drive_all_ranks(rank):

@@ -2,6 +2,7 @@
 
     python -m tests.harness.gpu       # fails unless there is a GPU that NCCL can use
     AIOCOLL_TEST_GPU=1 python -m pytest -p tests.harness.gpu tests/contract tests/nccl
+    python -m tests.harness.gpu bench # with further arguments for `aiocoll bench`
 
 A real NCCL takes seconds to connect, so as a pytest plugin this keeps two variants of each test,
 and starts no more once AIOCOLL_TEST_GPU_SECONDS have passed (0: all variants, and no limit).
@@ -11,6 +12,7 @@ AIOCOLL_TEST_GPU_RANKS lets more ranks run than there are GPUs.
 import functools
 import itertools
 import os
+import subprocess
 import sys
 import time
 import zlib
@@ -136,8 +138,28 @@ class _Selection:
             terminalreporter.write_line(f"{self._not_started} of the skipped were {_OUT_OF_TIME}.")
 
 
+def bench():
+    """Run `aiocoll bench` on ranks that are set up as those of the tests are."""
+    from tests.harness.pool import reserved_address
+
+    reservation, address = reserved_address()
+    host, _, port = address.partition(":")
+    job = {"WORLD_SIZE": str(most_ranks()), "MASTER_ADDR": host, "MASTER_PORT": port}
+    command = [sys.executable, "-m", "aiocoll", "bench", "--backend", "nccl", *sys.argv[2:]]
+    with reservation:
+        ranks = [
+            subprocess.Popen(
+                command, env=os.environ | job | environment(rank) | {"RANK": str(rank)}
+            )
+            for rank in range(most_ranks())
+        ]
+        return max(abs(rank.wait()) for rank in ranks)
+
+
 if __name__ == "__main__":
     try:
         print(describe())
     except aiocoll.AiocollError as error:
         sys.exit(_no_gpu(error))
+    if sys.argv[1:2] == ["bench"]:
+        sys.exit(bench())

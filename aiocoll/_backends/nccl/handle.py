@@ -12,6 +12,11 @@ from aiocoll._backends.nccl import abi, cuda, library
 def make_config(fields: Mapping[str, Any]) -> abi.ConfigStruct:
     if "blocking" in fields:
         raise ValueError("nccl_config cannot set 'blocking': communicators are always non-blocking")
+    if fields.get("splitShare"):
+        raise ValueError(
+            "nccl_config cannot set 'splitShare': aborting one of the communicators that share "
+            "would end the others' kernels unnoticed"
+        )
     return abi.ConfigStruct(blocking=0, **fields)
 
 

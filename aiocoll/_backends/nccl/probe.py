@@ -35,6 +35,11 @@ def find_gpu(device: int | None, local_rank: int) -> Gpu:
         raise BackendUnavailableError(
             "NCCL_COMM_BLOCKING is set, and a blocking communicator cannot be watched; unset it"
         )
+    if os.environ.get("NCCL_COMM_SPLIT_SHARE_RESOURCES", "0").strip() not in ("", "0"):
+        raise BackendUnavailableError(
+            "NCCL_COMM_SPLIT_SHARE_RESOURCES is set, so aborting one communicator would end "
+            "another's kernels unnoticed; unset it"
+        )
     library.load()
     index = local_rank % count if device is None else device
     if (

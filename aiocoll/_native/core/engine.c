@@ -40,6 +40,7 @@ void engine_finish(Engine *engine, Op *op, Outcome outcome) {
         ((engine->leaving || engine->broken) && !engine->unfinished))
         engine_call_service(engine);
     queue_push(failed || tracing ? &engine->failed : &engine->succeeded, op);
+    atomic_store_explicit(&engine->has_successes, true, memory_order_relaxed);
     latch_advance(&op->latch, STAGE_DONE);
 }
 
@@ -442,6 +443,8 @@ Op *engine_reap(Engine *engine, bool failures) {
     queue->first = NULL;
     if (failures)
         engine->untraced = 0;
+    else
+        atomic_store_explicit(&engine->has_successes, false, memory_order_relaxed);
     engine_unlock(engine);
     return first;
 }

@@ -78,6 +78,7 @@ struct Engine {
     unsigned unread;           /* entries of any type that are not */
     Op *oldest, *newest;       /* unfinished */
     OpQueue succeeded, failed; /* for Python to let go of; when tracing, all count as failed */
+    atomic_bool has_successes; /* a hint that may be read without the lock */
     unsigned untraced;
     uint64_t next_id;
     _Atomic unsigned unfinished;

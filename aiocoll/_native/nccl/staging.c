@@ -59,10 +59,10 @@ static bool download(Launcher *launcher, const View *view, char *device, void *s
 
 static bool reserve(Launcher *launcher, char **staging, uint64_t bytes, void *stream) {
     char *device;
-    if (!CHECKED(launcher, cuMemAllocAsync, &device, bytes, stream))
-        return false;
-    *staging = device;
-    return true;
+    int status = launcher->gpu.cuMemAllocAsync(&device, bytes, stream);
+    if (status == GPU_SUCCESS)
+        *staging = device;
+    return launcher_check(launcher, "cuMemAllocAsync", status);
 }
 
 bool stage_in(Launcher *launcher, Op *op, void *stream) {

@@ -136,6 +136,8 @@ static PyObject *engine_is_excluded(EngineObject *self, PyObject *unused) {
 }
 
 void release_successes(EngineObject *self) {
+    if (!self->engine.has_successes)
+        return;
     for (Op *op = engine_reap(&self->engine, false), *next; op; op = next) {
         next = op->next;
         Py_DECREF((PyObject *)ticket_of(op));
@@ -249,6 +251,7 @@ static void engine_dealloc(EngineObject *self) {
     }
     if (self->segment.obj)
         PyBuffer_Release(&self->segment);
+    Py_XDECREF(shortcuts_forget(self, NULL));
     Py_XDECREF((PyObject *)self->root);
     free_object((PyObject *)self);
 }
@@ -261,6 +264,8 @@ static PyMethodDef engine_methods[] = {METHOD("reap", engine_reap_all, METH_NOAR
                                        METHOD("unfinished", engine_unfinished, METH_NOARGS),
                                        METHOD("set_heap", engine_set_heap, METH_VARARGS),
                                        METHOD("close", engine_close, METH_NOARGS),
+                                       METHOD("remember", shortcuts_remember, METH_VARARGS),
+                                       METHOD("forget", shortcuts_forget, METH_NOARGS),
                                        METHOD("start_watching", engine_start_watching, METH_NOARGS),
                                        METHOD("exclude", engine_exclude, METH_O),
                                        METHOD("is_excluded", engine_is_excluded, METH_NOARGS),
@@ -297,7 +302,10 @@ static PyObject *scope_create(PyTypeObject *type, PyObject *args, PyObject *keyw
     PyObject *owner;
     const char *name;
     Py_ssize_t length;
-    if (!PyArg_ParseTuple(args, "O!y#", EngineType, &owner, &name, &length))
+    PyObject *seconds;
+    uint64_t timeout;
+    if (!PyArg_ParseTuple(args, "O!y#O", EngineType, &owner, &name, &length, &seconds) ||
+        !seconds_to_ns(seconds, &timeout))
         return NULL;
     if (length != sizeof(ScopeName))
         return PyErr_Format(PyExc_ValueError, "a scope's name has %zu bytes", sizeof(ScopeName));
@@ -305,6 +313,7 @@ static PyObject *scope_create(PyTypeObject *type, PyObject *args, PyObject *keyw
     if (self) {
         memcpy(&self->scope.name, name, sizeof(ScopeName));
         self->scope.name.team = ((EngineObject *)owner)->engine.team;
+        self->timeout = timeout;
         self->owner = (EngineObject *)Py_NewRef(owner);
     }
     return (PyObject *)self;
@@ -315,6 +324,10 @@ static void scope_dealloc(ScopeObject *self) {
     free_object((PyObject *)self);
 }
 
-PyType_Spec scope_spec = {
-    "aiocoll._native._core.Scope", sizeof(ScopeObject), 0, Py_TPFLAGS_DEFAULT,
-    (PyType_Slot[]){{Py_tp_new, scope_create}, {Py_tp_dealloc, scope_dealloc}, {0}}};
+static PyMethodDef scope_methods[] = {METHOD("shortcut", shortcuts_take, METH_FASTCALL), {0}};
+
+PyType_Spec scope_spec = {"aiocoll._native._core.Scope", sizeof(ScopeObject), 0, Py_TPFLAGS_DEFAULT,
+                          (PyType_Slot[]){{Py_tp_new, scope_create},
+                                          {Py_tp_dealloc, scope_dealloc},
+                                          {Py_tp_methods, scope_methods},
+                                          {0}}};

@@ -183,7 +183,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
     CudaCallFailed = PyErr_NewException("aiocoll._native._core.CudaCallFailed", NULL, NULL);
     bool fine =
-        module && add_object(module, "CudaCallFailed", Py_XNewRef(CudaCallFailed)) &&
+        module && shortcuts_setup() &&
+        add_object(module, "CudaCallFailed", Py_XNewRef(CudaCallFailed)) &&
         add_type(module, &engine_spec, &EngineType) && add_type(module, &scope_spec, &ScopeType) &&
         add_type(module, &ticket_spec, &TicketType) &&
         add_type(module, &notifier_spec, &NotifierType) &&

@@ -8,10 +8,13 @@
 
 #include <errno.h>
 
+typedef struct Shortcut Shortcut;
+
 typedef struct EngineObject {
     PyObject_HEAD Engine engine;
     struct EngineObject *root; /* NULL unless it is a team */
     Py_buffer segment;
+    Shortcut *shortcuts;
     bool ready, on_gpu;
     bool closed;          /* the engine must not be entered again */
     unsigned birth_forks; /* a forked child has the memory, but neither threads nor rights */
@@ -20,7 +23,8 @@ typedef struct EngineObject {
 typedef struct {
     PyObject_HEAD Scope scope;
     EngineObject *owner;
-    bool closed; /* anything posted now would belong to the key's next opening */
+    uint64_t timeout; /* for calls that give none */
+    bool closed;      /* anything posted now would belong to the key's next opening */
 } ScopeObject;
 
 /* The engine holds a reference from submission until the ticket is reaped. */
@@ -28,7 +32,6 @@ typedef struct {
     PyObject_HEAD Op op;
     ScopeObject *scope; /* NULL for a ticket that Python finishes itself */
     PyObject *record;   /* holds op.call until it is submitted */
-    Py_buffer borrowed; /* of a plain array */
 } TicketObject;
 
 typedef struct {
@@ -67,6 +70,15 @@ PyObject *ranks_to_list(Ranks ranks);
 PyObject *memory_adopt(char *memory, uint64_t bytes);
 void release_successes(EngineObject *self);
 PyObject *new_turn(PyObject *module, PyObject *unused);
+
+void ticket_set_call(TicketObject *self, ScopeObject *scope, PyObject *record, uint64_t timeout);
+bool ticket_submit_alone(TicketObject *self);
+
+/* In shortcuts.c. */
+bool shortcuts_setup(void);
+PyObject *shortcuts_remember(EngineObject *self, PyObject *args);
+PyObject *shortcuts_forget(EngineObject *self, PyObject *unused);
+PyObject *shortcuts_take(ScopeObject *self, PyObject *const *args, Py_ssize_t count);
 
 /* Methods of Engine that only the NCCL backend uses, in gpu.c. */
 bool mark_streams(EngineObject *self, Op *op, PyObject *streams);

@@ -32,15 +32,29 @@ static bool drive(TicketObject *self, bool spin) {
     return is_done(self);
 }
 
-static PyObject *ticket_poll(TicketObject *self, PyObject *unused) {
-    (void)unused;
+static int poll_once(TicketObject *self) {
     uint64_t now = now_ns();
     if (now - turn_started < TURN_LENGTH)
-        return PyLong_FromLong(drive(self, true) ? POLL_READY : POLL_PENDING);
+        return drive(self, true) ? POLL_READY : POLL_PENDING;
     if (now - turn_ended < TURN_LOST)
-        return PyLong_FromLong(POLL_TURN_OVER);
+        return POLL_TURN_OVER;
     turn_ended = now;
-    return PyLong_FromLong(POLL_START_TURN);
+    return POLL_START_TURN;
+}
+
+static PyObject *ticket_poll(TicketObject *self, PyObject *unused) {
+    (void)unused;
+    return PyLong_FromLong(poll_once(self));
+}
+
+static PyObject *ticket_poll_success(TicketObject *self, PyObject *unused) {
+    (void)unused;
+    int poll = poll_once(self);
+    if (poll != POLL_READY || self->op.outcome != OUTCOME_SUCCESS)
+        return PyLong_FromLong(poll == POLL_READY ? POLL_PENDING : poll);
+    if (engine_with(self))
+        release_successes(self->scope->owner);
+    return PyLong_FromLong(POLL_READY);
 }
 
 static PyObject *ticket_advance(TicketObject *self, PyObject *spin) {
@@ -121,18 +135,24 @@ static bool parse_view(PyObject *description, View *view) {
     return !PyErr_Occurred();
 }
 
-static bool set_call(TicketObject *self, PyObject *scope, PyObject *record, PyObject *timeout) {
-    char *call = PyBytes_AsString(record);
-    if (!call || !expect_type(scope, ScopeType) || !seconds_to_ns(timeout, &self->op.deadline))
+void ticket_set_call(TicketObject *self, ScopeObject *scope, PyObject *record, uint64_t timeout) {
+    self->scope = (ScopeObject *)Py_NewRef((PyObject *)scope);
+    self->record = Py_NewRef(record);
+    self->op.scope = &scope->scope;
+    self->op.call = (Call *)PyBytes_AsString(record);
+    self->op.deadline = timeout;
+}
+
+static bool set_call(TicketObject *self, PyObject *scope, PyObject *record, PyObject *seconds) {
+    uint64_t timeout;
+    if (!expect_type(record, &PyBytes_Type) || !expect_type(scope, ScopeType) ||
+        !seconds_to_ns(seconds, &timeout))
         return false;
     if (self->scope) {
         PyErr_SetString(PyExc_RuntimeError, "a ticket is prepared once");
         return false;
     }
-    self->scope = (ScopeObject *)Py_NewRef(scope);
-    self->record = Py_NewRef(record);
-    self->op.scope = &self->scope->scope;
-    self->op.call = (Call *)call;
+    ticket_set_call(self, (ScopeObject *)scope, record, timeout);
     return true;
 }
 
@@ -234,20 +254,12 @@ static PyObject *ticket_submit(TicketObject *self, PyObject *const *args, Py_ssi
     return submit(self, args[1] == Py_None ? NULL : args[1]);
 }
 
-/* The short way for an operation in place on a contiguous, writable host array. */
-static PyObject *ticket_submit_plain(TicketObject *self, PyObject *const *args, Py_ssize_t count) {
-    if (!expect_arguments("_submit_plain", count, 4))
-        return NULL;
-    if (PyObject_GetBuffer(args[3], &self->borrowed, PyBUF_WRITABLE) < 0) {
-        PyErr_Clear();
-        return PyLong_FromLong(-1);
-    }
-    if (!set_call(self, args[0], args[1], args[2]))
-        return NULL;
-    self->op.input = (View){.base = self->borrowed.buf, .bytes = (uint64_t)self->borrowed.len};
-    self->op.output = self->op.input;
-    self->op.has_output = true;
-    return submit(self, NULL);
+bool ticket_submit_alone(TicketObject *self) {
+    EngineObject *owner = self->scope->owner;
+    if (submit_marked(owner, &self->op) != SUBMIT_OK)
+        return false;
+    release_successes(owner);
+    return true;
 }
 
 static PyObject *ticket_is_submitted(TicketObject *self, PyObject *unused) {
@@ -306,8 +318,6 @@ static PyObject *ticket_take_result(TicketObject *self, PyObject *unused) {
 
 static void ticket_dealloc(TicketObject *self) {
     op_clear(&self->op);
-    if (self->borrowed.obj)
-        PyBuffer_Release(&self->borrowed);
     Py_XDECREF(self->record);
     Py_XDECREF((PyObject *)self->scope);
     free_object((PyObject *)self);
@@ -315,8 +325,8 @@ static void ticket_dealloc(TicketObject *self) {
 
 static PyMethodDef methods[] = {METHOD("_prepare", ticket_prepare, METH_FASTCALL),
                                 METHOD("_submit", ticket_submit, METH_FASTCALL),
-                                METHOD("_submit_plain", ticket_submit_plain, METH_FASTCALL),
                                 METHOD("_poll", ticket_poll, METH_NOARGS),
+                                METHOD("_poll_success", ticket_poll_success, METH_NOARGS),
                                 METHOD("_advance", ticket_advance, METH_O),
                                 METHOD("_stage", ticket_stage, METH_NOARGS),
                                 METHOD("_outcome", ticket_outcome, METH_NOARGS),

@@ -58,9 +58,9 @@ INLINE void combine_with(Number number, Reduction reduction, void *into, const v
 typedef void Combine(Number, Reduction, void *into, const void *a, const void *b, size_t count);
 
 /* RED_PREMUL multiplies `a` by the one number at `b`. */
-#define DEFINE_COMBINE(name)                                                                       \
-    static void name(Number number, Reduction reduction, void *into, const void *a, const void *b, \
-                     size_t count) {                                                               \
+#define DEFINE_COMBINE(name, attributes)                                                           \
+    attributes static void name(Number number, Reduction reduction, void *into, const void *a,     \
+                                const void *b, size_t count) {                                     \
         if (reduction == RED_PREMUL) {                                                             \
             uint64_t factor = 0;                                                                   \
             memcpy(&factor, b, number_width(number));                                              \
@@ -70,28 +70,30 @@ typedef void Combine(Number, Reduction, void *into, const void *a, const void *b
         }                                                                                          \
     }
 
-DEFINE_COMBINE(combine_baseline)
+/* The compiler vectorises this one for what every processor has: SSE2, or NEON on AArch64. */
+DEFINE_COMBINE(combine_baseline, )
 #if defined(__x86_64__)
-__attribute__((target("avx2"))) DEFINE_COMBINE(combine_avx2)
+DEFINE_COMBINE(combine_avx2, __attribute__((target("avx2"))))
+DEFINE_COMBINE(combine_avx512, __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"))))
 #endif
 
-    static Combine *combine_natively = combine_baseline;
+static Combine *combine_natively = combine_baseline;
+static const char *chosen = "baseline";
 
 void kernels_setup(void) {
 #if defined(__x86_64__)
-    const char *wanted = getenv("AIOCOLL_KERNELS");
-    if (wanted && strcmp(wanted, "baseline") == 0)
+    const char *most = getenv("AIOCOLL_KERNELS") ?: "";
+    if (strcmp(most, "baseline") == 0 || !__builtin_cpu_supports("avx2"))
         return;
-    if (__builtin_cpu_supports("avx2")) {
-        combine_natively = combine_avx2;
-        minifloat_setup(true); /* every processor with AVX2 has F16C */
-    }
+    minifloat_setup(true); /* every processor with AVX2 has F16C */
+    bool wide = strcmp(most, "avx2") != 0 && __builtin_cpu_supports("avx512bw") &&
+                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    combine_natively = wide ? combine_avx512 : combine_avx2;
+    chosen = wide ? "avx512" : "avx2";
 #endif
 }
 
-const char *kernels_name(void) {
-    return combine_natively == combine_baseline ? "baseline" : "avx2";
-}
+const char *kernels_name(void) { return chosen; }
 
 static void combine(Number number, Reduction reduction, char *into, const char *a, const char *b,
                     size_t count) {

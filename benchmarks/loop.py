@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +39,20 @@ print(middle - start, time.perf_counter() - middle)
 def _zeros(nbytes: int) -> np.ndarray:
     """Repeated sums leave zeros finite. These are written, so their pages exist."""
     return np.full(nbytes // 4, 0, np.float32)
+
+
+async def _each_size(
+    comm: Communicator, measure: Callable[..., Awaitable[Any]], sizes: list[int], seconds: float
+) -> list[Any]:
+    return [await measure(comm, nbytes, seconds) for nbytes in sizes]
+
+
+def _by_size(
+    measure: Callable[..., Awaitable[Any]], sizes: list[int], arguments: argparse.Namespace
+) -> dict[int, list[Any]]:
+    """Return what each rank measured at each size."""
+    ranks = aiocoll.spawn(_each_size, arguments.ranks, measure, sizes, arguments.seconds)
+    return {nbytes: [rank[index] for rank in ranks] for index, nbytes in enumerate(sizes)}
 
 
 async def _lags_during(load: Callable[[], Awaitable[object]]) -> list[float]:
@@ -82,8 +97,7 @@ async def _lag(comm: Communicator, nbytes: int, seconds: float) -> tuple[list[fl
 
 def lag(arguments: argparse.Namespace) -> None:
     print("Lag of a 1 ms ticker, in ms: median, p99, most")
-    for nbytes in 0, arguments.mib * MIB, 8:
-        ranks = aiocoll.spawn(_lag, arguments.ranks, nbytes, arguments.seconds)
+    for nbytes, ranks in _by_size(_lag, [0, arguments.mib * MIB, 8], arguments).items():
         each = [np.percentile(lags, [50, 99, 100], method="higher") for lags, _ in ranks]
         median, p99, most = 1e3 * np.max(each, axis=0)
         what = f"{ranks[0][1]:,} all-reduces of {size_name(nbytes)}" if nbytes else "idle loop"
@@ -110,8 +124,8 @@ async def _waiting(comm: Communicator, nbytes: int, seconds: float) -> float:
 
 def waiting(arguments: argparse.Namespace) -> None:
     print(f"CPU of all threads while a peer is {arguments.seconds:g} s late, in % of a core")
-    for nbytes in 8, 16 * MIB:
-        percent = 100 * max(aiocoll.spawn(_waiting, arguments.ranks, nbytes, arguments.seconds))
+    for nbytes, shares in _by_size(_waiting, [8, 16 * MIB], arguments).items():
+        percent = 100 * max(shares)
         what = f"all-reduce of {size_name(nbytes)}"
         print(f"  {what:<36}{percent:8.3f}  {against(percent, 1, '%')}")
 

@@ -48,7 +48,7 @@ def _sweep(arguments: argparse.Namespace, about: dict[str, Any]) -> Iterator[lis
             for cell in plan.cells(ranks, arguments.ops, arguments.dtypes, arguments.sizes):
                 started = time.monotonic()
                 yield measure(jobs, names, cell, arguments.seconds, arguments.rounds)
-                what = f"{report.title(*cell[:3])}, {plan.size_name(cell.size)}"
+                what = report.title(*cell[:3]) + f", {plan.size_name(cell.size)}" * bool(cell.size)
                 _note(f"{what}: took {time.monotonic() - started:.1f} s")
 
 

@@ -34,18 +34,22 @@ def _mpiexec(library: str, ranks: int) -> list[Launch]:
     programs, obstacle = machine.install_mpi(library)
     if obstacle:
         raise Failure("unavailable", obstacle)
-    crowded = str(int(ranks > machine.cores()))
+    crowded = ranks > machine.cores()
     if library == "openmpi":
         # The ranks bind themselves, as MPICH's do.
         options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
         variables = {
             "OMPI_MCA_pml": "ob1",
             "OMPI_MCA_btl": "self,sm",
-            "OMPI_MCA_mpi_yield_when_idle": crowded,
+            "OMPI_MCA_mpi_yield_when_idle": str(int(crowded)),
         }
     else:
-        options = []
-        variables = {"UCX_TLS": "self,sm", "MPIR_CVAR_ENABLE_HEAVY_YIELD": crowded}
+        options, variables = [], {"UCX_TLS": "self,sm"}
+        if crowded:
+            # Its shared-memory collectives spin without yielding, for a time slice each chunk.
+            variables["MPIR_CVAR_DEVICE_COLLECTIVES"] = "none"
+            variables["MPIR_CVAR_POLLS_BEFORE_YIELD"] = "1"
+    # The caller's own variables win, so that other settings can be tried.
     command = [programs / "mpiexec", *options, "-n", ranks, programs / "python", *_RANK, library]
     return [(list(map(str, command)), variables | machine.without_pythonpath())]
 

@@ -24,9 +24,14 @@ def _colour(name: str) -> str:
     return _COLOURS.get(contender.library, "#777777")
 
 
-def _bars(axes: Any, results: list[Result]) -> None:
+def _dots(axes: Any, results: list[Result]) -> None:
     names = [result.contender for result in results]
-    axes.barh(names, [result.median_us for result in results], color=list(map(_colour, names)))
+    times = [result.median_us for result in results]
+    # Dots, since a bar's length means nothing on a logarithmic axis.
+    axes.scatter(times, range(len(names)), color=list(map(_colour, names)))
+    for row, (name, time) in enumerate(zip(names, times, strict=True)):
+        axes.annotate(name, (time, row), (6, -3), textcoords="offset points", in_layout=False)
+    axes.set_yticks([])
     axes.set(xscale="log", xlabel="median µs")
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter("{x:,g}")
@@ -58,7 +63,7 @@ def _figure(results: list[Result], title: str) -> Figure:
     legend = {}
     for index, op in enumerate(ops, 1):
         axes = figure.add_subplot(rows, columns, index, title=op)
-        (_bars if op == "barrier" else _lines)(axes, [r for r in results if r.cell.op == op])
+        (_dots if op == "barrier" else _lines)(axes, [r for r in results if r.cell.op == op])
         axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
         lines, labels = axes.get_legend_handles_labels()

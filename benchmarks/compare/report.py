@@ -65,7 +65,7 @@ def tables(results: list[Result]) -> str:
 def absences(results: list[Result]) -> str:
     counts = Counter((r.contender, r.status, r.reason) for r in results if r.status != "ok")
     return "\n".join(
-        f"{name}: {status} in {count} cells:\n{textwrap.indent(reason, '    ')}"
+        f"{name}: {status} in {count} cell{'s' * (count > 1)}:\n{textwrap.indent(reason, '    ')}"
         for (name, status, reason), count in counts.items()
     )
 

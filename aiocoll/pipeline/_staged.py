@@ -18,7 +18,8 @@ from aiocoll.pipeline._pump import Move, Pump, receivers
 from aiocoll.pipeline._ring import Chunks, Load, Loader, Ring, Stage, Start
 from aiocoll.pipeline._views import Rows, dtype_name, need_writable
 
-CHUNK_BYTES = 4 * 2**20
+# Large enough that the Python around a chunk is small beside its transfer, even on shm.
+CHUNK_BYTES = 8 * 2**20
 DEPTH = 3
 
 _AN_ITERATOR = "an async iterator"

@@ -284,7 +284,9 @@ async def test_streaming_two_gibibytes_takes_the_ring_and_a_constant(comm):
     with open("/proc/self/clear_refs", "w") as peak:
         peak.write("5")
     before = kibibytes_in("/proc/self/status", "VmHWM")
-    async with staged_broadcast(comm, blocks(*[block] * 512), depth=3) as chunks:
+    async with staged_broadcast(
+        comm, blocks(*[block] * 512), chunk_bytes=4 * MIB, depth=3
+    ) as chunks:
         async for chunk in chunks:
             total += len(chunk.data)
     grown = (kibibytes_in("/proc/self/status", "VmHWM") - before) / 1024

@@ -16,7 +16,10 @@ from tests.contract.checks import (
     own,
     raises,
 )
+from tests.contract.layouts import STRIDED
 from tests.contract.programs import check_programs
+
+LONG_WAYS = ("all_reduce", "reduce", "broadcast", "shift")
 
 
 async def run_every_operation(comm):
@@ -26,6 +29,9 @@ async def run_every_operation(comm):
     for manner in ("one by one", "in a group", "on channels"):
         await check_cases(comm, small, manner)
     await check_cases(comm, [Case(kind, (300_001,), root=3) for kind in KINDS], "in a row")
+    # Several pieces, even of each rank's quarter, and through buffers on the ranks with strides.
+    large = [Case(kind, (2**21 + 3,), "int64", layouts=("plain", STRIDED[0])) for kind in LONG_WAYS]
+    await check_cases(comm, large if comm.backend == "gloo" else [])
     # Gloo's own collectives lack these.
     kinds = [("int8", "avg"), ("uint64", "max"), ("float8_e4m3fn", "sum"), ("bfloat16", "premul")]
     await check_cases(comm, [Case(kind, (99,), *each) for kind in REDUCING for each in kinds])

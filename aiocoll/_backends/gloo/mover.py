@@ -16,8 +16,10 @@ from aiocoll._native.constants import Kind
 if TYPE_CHECKING:
     from aiocoll._backends.gloo.group import Group
 
-# Below this, one round of sending everything beats two rounds of sending less.
-_ONE_PHASE_BYTES = 2**16
+# Two rounds of sending less beat one of sending everything, once they save about this much.
+_WORTH_A_ROUND = 2**18
+# Each Gloo message costs a handshake and several wake-ups, which outweigh staying in the cache.
+_LARGEST_PIECE, _LARGEST_ROUND = 2**22, 2**24
 _INPUTS, _RESULTS = range(2)
 Span = tuple[int, int]  # an offset and a length
 Finish = Callable[[], None]
@@ -27,7 +29,7 @@ class Mover:
     def __init__(self, group: "Group", rank: int, size: int) -> None:
         self._group, self._rank, self._size = group, rank, size
         self._peers = [(rank + step) % size for step in range(1, size)]
-        self._piece = max(2**16, min(2**20, 2**22 // size // 64 * 64))
+        self._piece = min(_LARGEST_PIECE, _LARGEST_ROUND // size // 64 * 64)
         self._scratch: dict[tuple[object, ...], np.ndarray[Any, Any]] = {}
         self.transfers: list[Any] = []  # Gloo may be using their buffers
 
@@ -37,7 +39,7 @@ class Mover:
         kind, peer = kind_and_peer(ticket._record())
         sends, recvs = [link[:2] for link in links], [link[2:4] for link in links]
         own_start, whole = links[self._rank][4], recvs[self._rank][1]
-        if kind == Kind.ALL_REDUCE and self._size > 2 and whole > _ONE_PHASE_BYTES:
+        if kind == Kind.ALL_REDUCE and (self._size - 2) * whole > _WORTH_A_ROUND:
             rounds = self._in_two_phases(whole)
         elif kind <= Kind.REDUCE_SCATTER:
             rounds = self._reducing(sends, (0, whole), own_start, lambda *_: None)

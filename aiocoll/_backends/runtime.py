@@ -132,7 +132,7 @@ class Runtime:
             size=self.size,
             direct=self.unmatched,
             tracing=bool(self.settings.trace),
-            may_spin=seat.may_spin,
+            cores=seat.cores,
             peer_timeout=self.settings.peer_timeout,
             shortest_peer_timeout=seat.shortest_peer_timeout,
         )

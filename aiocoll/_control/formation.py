@@ -15,6 +15,7 @@ from aiocoll._control.seat import Seat, Table, relayed_seat, seat_on
 from aiocoll._control.settings import Address
 from aiocoll._control.wire import Wire, WireError
 from aiocoll._errors import PeerLostError, name_ranks, summarize
+from aiocoll._native.constants import Cores
 
 
 def _cpu_quota() -> float:
@@ -26,11 +27,14 @@ def _cpu_quota() -> float:
         return math.inf
 
 
-def _may_spin(members: list[Contact], own: Contact) -> bool:
-    """Spinning pays only if the rank that is waited for can run meanwhile."""
-    neighbours = [member for member in members if member.host == own.host]
-    cores = min(len({cpu for member in neighbours for cpu in member.cpus}), _cpu_quota())
-    return len({member.process for member in neighbours}) == len(neighbours) <= cores
+def _cores_for(members: list[Contact]) -> int:
+    """Waiting awake pays only if the rank that is waited for can run meanwhile."""
+    if spans_hosts(members) or len({member.process for member in members}) < len(members):
+        return Cores.NO_USE
+    # Under a quota, time spent waiting is taken from the work.
+    if _cpu_quota() < min(len(members), cores := len({c for each in members for c in each.cpus})):
+        return Cores.NO_USE
+    return Cores.OWN if len(members) <= cores else Cores.SHARED
 
 
 def _lost(rank: int, how: str = "died or gave up") -> Refusal:
@@ -76,7 +80,7 @@ async def take_seat(
     else:
         forming = _follow(agent, plan, rank, patience)
     async with forming as seat:
-        seat.may_spin = not seat.is_relayed and _may_spin(plan.members, agent.contact)
+        seat.cores = _cores_for(plan.members)
         seat.shortest_peer_timeout = min(member.wishes.peer_timeout for member in plan.members)
         yield seat
 

@@ -19,6 +19,8 @@ def rank_variables(rank: int, size: int, address: Address, token: str) -> dict[s
         "MASTER_ADDR": address.host,
         "MASTER_PORT": str(address.port),
         "AIOCOLL_TOKEN": token,
+        # Under torchrun, this would make the job take its own port for torchrun's store.
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
     }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from aiocoll._control import descriptors
 from aiocoll._native import _core
+from aiocoll._native.constants import Cores
 
 _NONE = -1
 
@@ -20,7 +21,7 @@ class Seat:
     own_lifeline: int = _NONE
     segment: int = _NONE
     heap: int = _NONE
-    may_spin: bool = False
+    cores: int = Cores.NO_USE
     shortest_peer_timeout: float = 30
     parcel: bytes = b""  # from the leader's backend to everyone's
     address: str = ""  # where the leader listens for newcomers

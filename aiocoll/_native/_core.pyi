@@ -102,7 +102,7 @@ class Engine:
         size: int,
         direct: bool,
         tracing: bool,
-        may_spin: bool,
+        cores: int,
         peer_timeout: float,
         shortest_peer_timeout: float,
     ) -> None: ...

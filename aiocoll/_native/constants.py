@@ -17,6 +17,10 @@ class Poll:
     READY, PENDING, TURN_OVER, START_TURN = range(4)
 
 
+class Cores:
+    NO_USE, SHARED, OWN = range(3)
+
+
 class Submit:
     OK, CLOSED, TOO_MANY, TOO_LARGE = range(4)
     CAPTURED, CAPTURE_REFUSED = 100, 101

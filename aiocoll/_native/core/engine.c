@@ -364,23 +364,29 @@ static void spin(Engine *engine, const Op *op, uint64_t give_up_at) {
      */
     if (!(op->call->flags & CALL_INLINE) && op->call->kind != KIND_BARRIER)
         log_listen(&engine->log, LISTEN_AWAKE);
+    uint64_t now = give_up_at - CALLER_BUDGET, moved_at = now;
     do {
+        Step step = STEP_MOVED;
         if (log_has_news(&engine->log)) {
             engine_lock(engine);
             engine_advance(engine);
             engine_unlock(engine);
-        } else if (engine_step(engine, true) == STEP_DEFERRED) {
+        } else if ((step = engine_step(engine, true)) == STEP_DEFERRED ||
+                   (step != STEP_MOVED &&
+                    !patience_pause(&engine->patience, now, now - moved_at))) {
             return;
-        } else {
-            cpu_relax();
         }
-    } while (latch_stage(&op->latch) != STAGE_DONE && now_ns() < give_up_at);
+        if (latch_stage(&op->latch) == STAGE_DONE)
+            return;
+        now = now_ns();
+        moved_at = step == STEP_MOVED ? now : moved_at;
+    } while (now < give_up_at);
 }
 
 void engine_drive(Engine *engine, const Op *spin_for) {
     uint64_t give_up_at = 0;
     /* With much in flight, the loop has better things to do than wait for this one. */
-    if (spin_for && engine->options.may_spin && engine->unfinished <= 4) {
+    if (spin_for && engine->options.cores != CORES_NO_USE && engine->unfinished <= 4) {
         give_up_at = now_ns() + CALLER_BUDGET;
         spin(engine, spin_for, give_up_at);
     }

@@ -11,6 +11,7 @@
 
 #include "log.h"
 #include "matcher.h"
+#include "patience.h"
 #include "stats.h"
 
 #include <pthread.h>
@@ -49,7 +50,7 @@ typedef struct {
     int rank, size;
     bool direct;  /* no matching: the log carries only departures */
     bool tracing; /* Python wants to see operations that succeed, too */
-    bool may_spin;
+    Cores cores;
     uint64_t peer_timeout;
     uint64_t shortest_peer_timeout; /* of any rank: our heartbeat must satisfy it */
     int service_fd;                 /* rung when Python has something to do */
@@ -87,6 +88,7 @@ struct Engine {
 
     /* A root's alone. */
     Log log;
+    Patience patience;
     pthread_t monitor;
     atomic_bool stopping, watching;
     pthread_mutex_t lock;        /* for all below; never held while data moves in bulk */

@@ -132,10 +132,9 @@ static bool work(Monitor *monitor) {
         uint64_t now = now_ns();
         if (step == STEP_MOVED)
             moved_at = now;
-        else if (step == STEP_IDLE || !engine->options.may_spin || now - moved_at > SPIN_TIME)
+        else if (step == STEP_IDLE || now - moved_at > SPIN_TIME ||
+                 !patience_pause(&engine->patience, now, now - moved_at))
             return true;
-        else
-            cpu_relax();
         if (now - started > 2 * MILLISECOND)
             return false;
     }
@@ -182,6 +181,7 @@ int engine_start(Engine *engine, Backend *backend, const EngineOptions *options)
     engine->options = *options;
     engine->backend = backend;
     engine->root = engine;
+    engine->patience.cores = options->cores;
     engine->next_id = 1;
     engine->next_deadline = NEVER;
     matcher_init(&engine->matcher, engine->log.rank, engine->log.size);

@@ -30,18 +30,18 @@ static int engine_init(EngineObject *self, PyObject *args, PyObject *keywords) {
                             "size",
                             "direct",
                             "tracing",
-                            "may_spin",
+                            "cores",
                             "peer_timeout",
                             "shortest_peer_timeout",
                             NULL};
     const char *backend;
     PyObject *segment, *doorbell_list, *lifeline_list, *peer_timeout, *shortest;
-    int log_rank, direct, tracing, may_spin, doorbells[MAX_RANKS];
+    int log_rank, direct, tracing, cores, doorbells[MAX_RANKS];
     EngineOptions options;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "sOiO!O!iiipppOO", names, &backend, &segment, &log_rank, &PyList_Type,
+            args, keywords, "sOiO!O!iiippiOO", names, &backend, &segment, &log_rank, &PyList_Type,
             &doorbell_list, &PyList_Type, &lifeline_list, &options.service_fd, &options.rank,
-            &options.size, &direct, &tracing, &may_spin, &peer_timeout, &shortest))
+            &options.size, &direct, &tracing, &cores, &peer_timeout, &shortest))
         return -1;
     int log_size = (int)PyList_Size(lifeline_list);
     if (log_size > MAX_RANKS || log_rank >= log_size) {
@@ -57,7 +57,7 @@ static int engine_init(EngineObject *self, PyObject *args, PyObject *keywords) {
         return -1;
     options.direct = direct;
     options.tracing = tracing;
-    options.may_spin = may_spin;
+    options.cores = cores;
     self->on_gpu = strcmp(backend, "nccl") == 0;
     self->birth_forks = forks;
 

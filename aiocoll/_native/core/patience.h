@@ -1,0 +1,39 @@
+/* How a thread waits briefly for a peer, before it goes to sleep. */
+#pragma once
+
+#include "base.h"
+
+#include <sched.h>
+
+typedef enum {
+    CORES_NO_USE, /* the peer shares our GIL, or is on another host */
+    CORES_SHARED, /* ranks outnumber cores, so the peer may need ours */
+    CORES_OWN,
+} Cores;
+
+typedef struct {
+    Cores cores;
+    _Atomic uint64_t yields_from;
+} Patience;
+
+#define SPIN_BEFORE_YIELDING (5 * MICROSECOND)
+/* A yield this long went to a thread that does not give the core back, where sleeping does better.
+ */
+#define COSTLY_YIELD MILLISECOND
+#define TIME_WITHOUT_YIELDS (20 * MILLISECOND)
+
+/* One short pause. False if it is better to sleep. Even with a core each, ranks may land on one. */
+static inline bool patience_pause(Patience *patience, uint64_t now, uint64_t waited) {
+    bool may_yield = now >= atomic_load_explicit(&patience->yields_from, memory_order_relaxed);
+    if (patience->cores == CORES_OWN && (waited < SPIN_BEFORE_YIELDING || !may_yield)) {
+        cpu_relax();
+        return true;
+    }
+    if (patience->cores == CORES_NO_USE || !may_yield)
+        return false;
+    sched_yield();
+    uint64_t after = now_ns();
+    if (after - now > COSTLY_YIELD)
+        patience->yields_from = after + TIME_WITHOUT_YIELDS;
+    return true;
+}

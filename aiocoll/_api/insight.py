@@ -7,10 +7,12 @@ import time
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Literal
 
+import msgspec
+
 from aiocoll._backends.records import KIND_NAMES, unpack_call
 from aiocoll._backends.runtime import Runtime
-from aiocoll._control.messages import Contact, Inspect, PendingWork, RankState, Report
-from aiocoll._control.wire import Wire
+from aiocoll._control.messages import Contact, Inspect, PendingWork, RankState, Report, encode
+from aiocoll._control.wire import MAX_MESSAGE_BYTES, Wire
 from aiocoll._native import _core
 from aiocoll._native.constants import Stage
 
@@ -82,19 +84,29 @@ def _state_of(runtime: Runtime, rank: int, origin: str, **details: object) -> Ra
     return RankState(*facts, **details)  # type: ignore[arg-type]
 
 
+def _text(value: object, most: int = 200) -> str:
+    return str(value)[:most].encode(errors="backslashreplace").decode()
+
+
+def _sendable(key: str | int | None) -> str | int | None:
+    if isinstance(key, int) and abs(key) >= 2**63:
+        return _text(hex(key))
+    return _text(key) if isinstance(key, str) else key
+
+
 def _own_states(job: "Job") -> list[RankState]:
     states = []
     for runtime, origin in job.runtimes.copy().items():
         works = [asdict(each) for each in pending(runtime, _MOST_REPORTED)]
         for work in works:
-            work["call"] = work["call"][:200]
-            work["channel"] = None if work["channel"] is None else repr(work["channel"])[:200]
+            work["call"] = _text(work["call"])
+            work["channel"] = _sendable(work["channel"])
         states.append(
             _state_of(
                 runtime,
                 runtime.rank,
                 origin,
-                trouble=str(runtime.ending() or "it is closing" * runtime.closing),
+                trouble=_text(runtime.ending() or "it is closing" * runtime.closing, 1000),
                 unfinished=runtime.engine.unfinished(),
                 pending=[PendingWork(**work) for work in works],
             )
@@ -142,8 +154,17 @@ async def _all_states(job: "Job") -> list[RankState]:
     return states
 
 
+def _report(states: list[RankState]) -> Report:
+    """Leave out the youngest operations, if that is what it takes to fit in a message."""
+    most = _MOST_REPORTED
+    while most and len(encode(Report(states))) > MAX_MESSAGE_BYTES:
+        most //= 2
+        states = [msgspec.structs.replace(each, pending=each.pending[:most]) for each in states]
+    return Report(states)
+
+
 def answer_inspections(job: "Job") -> None:
     async def answer(wire: Wire, inspect: Inspect) -> None:
-        await wire.send(Report(await _all_states(job) if inspect.everyone else _own_states(job)))
+        await wire.send(_report(await _all_states(job) if inspect.everyone else _own_states(job)))
 
     job.agent.handlers[Inspect] = answer

@@ -10,6 +10,8 @@ from aiocoll._control.membership import Membership
 from aiocoll._control.messages import Confer, Leaving, Letter, Ping, Plan
 from aiocoll._control.wire import Wire, WireError
 
+_SHORTEST_TICK = 0.001
+
 
 class Pulse(NamedTuple):
     """What the heartbeats say of a rank. They go on while it holds the GIL; its agent does not."""
@@ -75,6 +77,8 @@ class Council:
         self._agent = agent
         self._sittings: dict[str, Sitting] = {}
         self._left: set[str] = set()
+        # By the name of a communicator, a larger one that may or may not have grown from it.
+        self.doubts: dict[str, Plan] = {}
         agent.handlers[Confer] = self._answer
 
     def sitting(self, plan: str, rank: int, size: int) -> Sitting:
@@ -89,6 +93,13 @@ class Council:
             sitting.announce_change()
         else:
             self._left.add(plan)
+        if grown := self.doubts.pop(plan, None):
+            self.leave(grown.name)
+
+    def dissolve(self, plan: str, rank: int, size: int) -> None:
+        sitting = self.sitting(plan, rank, size)
+        sitting.membership.dissolve()
+        sitting.announce_change()
 
     async def _answer(self, wire: Wire, confer: Confer) -> None:
         if confer.plan in self._left or confer.agent != self._agent.contact.agent:
@@ -96,7 +107,8 @@ class Council:
             await wire.receive_until_closed()
         elif max(confer.sender, confer.rank) < confer.size:
             sitting = self.sitting(confer.plan, confer.rank, confer.size)
-            await sitting.converse(wire, confer.sender, confer.tick)
+            if len(sitting.membership.outboxes) == confer.size:
+                await sitting.converse(wire, confer.sender, max(confer.tick, _SHORTEST_TICK))
 
     @contextlib.contextmanager
     def attend(
@@ -104,7 +116,9 @@ class Council:
     ) -> Iterator[Sitting]:
         """Keep in touch with all members for the length of the block."""
         sitting = self.sitting(plan.name, rank, len(plan.members))
-        tick = min(0.2, peer_timeout / 8)
+        # Those that were silent at an earlier attempt may be back.
+        sitting.membership.observe((), ())
+        tick = max(_SHORTEST_TICK, min(0.2, peer_timeout / 8))
         peers = [peer for peer in range(len(plan.members)) if peer != rank]
         tasks = [self._agent.spawn(self._call(sitting, plan, peer, tick)) for peer in peers]
         tasks.append(self._agent.spawn(_watch(sitting, peers, peer_timeout, tick, pulses)))

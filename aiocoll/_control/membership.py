@@ -47,7 +47,7 @@ class Membership:
         self.gone: set[int] = set()
         self.silent: frozenset[int] = frozenset()
         self._electorate = self._everyone
-        self._present: set[int] = set()  # have called shrink
+        self.present: set[int] = set()  # have called shrink
         self._away: set[int] = set()  # did, and found no quorum
         self._promised = self._highest = 0
         self._accepted: tuple[int, list[int]] = 0, []
@@ -67,6 +67,10 @@ class Membership:
         if self.decision is None and not self.has_left:
             self._tell_all(Leaving())
             self.has_left = True
+
+    def dissolve(self) -> None:
+        """Nobody goes on from here, since the ranks go on from another communicator."""
+        self._hear(self.rank, Decide([]))
 
     def observe(self, gone: Iterable[int], silent: Iterable[int]) -> None:
         self.gone.update(gone)
@@ -102,7 +106,7 @@ class Membership:
         ballot = self._ballot
         match note:
             case Here(lost):
-                self._present.add(sender)
+                self.present.add(sender)
                 self._away.discard(sender)
                 self._learn_gone(lost)
             case Away():
@@ -124,8 +128,9 @@ class Membership:
                 self._tell(sender, Accepted(number))
             case Promise(number, _, _) if ballot and number == ballot.number:
                 ballot.promises[sender] = note
+            # Only a rank that has called shrink may vote: the others could yet die first.
             case Accepted(number) if ballot and number == ballot.number:
-                ballot.accepts.add(sender)
+                ballot.accepts.update(ballot.candidates & {sender})
             case Outbid(number):
                 self._highest = max(self._highest, number)
 
@@ -140,14 +145,13 @@ class Membership:
         )
 
     def _act(self) -> None:
-        if (
-            self.decision is not None
-            or self.has_left
-            or self.rank not in self._present - self._away
-        ):
+        is_over = self.decision is not None or self.has_left
+        if is_over or self.rank not in self.present or self.rank in self._away:
             return
+        if len(self.present) + len(self.gone) + len(self.silent) < len(self._everyone):
+            return  # spares most notes the arithmetic on sets
         reachable = self._everyone - self.gone - self.silent
-        if not reachable <= self._present:
+        if not reachable <= self.present:
             return
         candidates = reachable - self._away
         if not self._is_quorum(reachable, self.gone):

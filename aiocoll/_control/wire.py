@@ -24,6 +24,7 @@ _MAGIC = b"aiocoll\0"
 _GREETING = struct.Struct("!8sI16s")
 _PROOF_BYTES = 32
 _DESCRIPTORS_AT_ONCE = 250
+_MESSAGES_IN_ONE_TURN = 64
 
 
 class WireError(ConnectionError):
@@ -45,6 +46,7 @@ class Wire:
         self.socket = descriptors.private_socket(sock)
         self._loop = asyncio.get_running_loop()
         self._sending = asyncio.Lock()
+        self._received = 0
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -89,12 +91,13 @@ class Wire:
         return bytes(data)
 
     async def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
         async with self._sending:
-            while data:
+            while rest:
                 sent = await self._retrying(
-                    self.socket.send, data, socket.MSG_NOSIGNAL, reading=False
+                    self.socket.send, rest, socket.MSG_NOSIGNAL, reading=False
                 )
-                data = data[sent:]
+                rest = rest[sent:]
 
     async def send(self, message: messages.Message) -> None:
         await self._write(frame(message))
@@ -109,6 +112,9 @@ class Wire:
             pass
 
     async def receive(self) -> messages.Message:
+        self._received += 1
+        if self._received % _MESSAGES_IN_ONE_TURN == 0:
+            await asyncio.sleep(0)  # or a peer that never pauses would keep the agent to itself
         length = int.from_bytes(await self._read(4))
         if length > MAX_MESSAGE_BYTES:
             raise WireError(f"a message of {length} bytes is past the limit of {MAX_MESSAGE_BYTES}")

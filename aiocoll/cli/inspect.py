@@ -41,6 +41,9 @@ def _behind(states: "list[RankState]") -> list[int]:
     """Ranks that are waited for and wait for nobody; in a circle, all that are waited for."""
     awaited = {rank for state in states for work in state.pending for rank in work.waiting_for}
     waiting = {state.rank for state in states if any(work.waiting_for for work in state.pending)}
+    if not awaited and any(state.pending for state in states):
+        # Work that has been matched names nobody, but a rank that has stopped holds it up.
+        return [state.rank for state in states if state.trouble.startswith("no answer")]
     return sorted(awaited - waiting or awaited)
 
 
@@ -61,7 +64,7 @@ def _print(states: "list[RankState]") -> None:
     for state in states:
         print(f"  rank {state.rank}, {state.process}: {state.trouble or _summary(state)}")
         for work in state.pending[:_SHOWN_FOR_EACH_RANK]:
-            where = "" if work.channel is None else f" on channel {work.channel}"
+            where = "" if work.channel is None else f" on channel {work.channel!r}"
             doing = (
                 f"waiting for {name_ranks(work.waiting_for)}" if work.waiting_for else work.state
             )

@@ -1,0 +1,51 @@
+"""Runs the simulations of shrinking and ordering, then prints what those protocols send."""
+
+import argparse
+import sys
+import tempfile
+
+from tests.simulation import costs, ordering, shrinking
+
+
+def check(failures, runs, seed):
+    shrinks, seen = shrinking.simulate(failures, seed)
+    print(
+        f"The survivors agreed in {shrinks:,} shrinks with {seen.total():,} failures: {dict(seen)}"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        program = ordering.build(folder, *ordering.SANITIZERS)
+        for mode in ("order", "damage"):
+            seen = ordering.simulate(program, mode, runs, seed)
+            print(f"The sequencer passed {runs:,} runs of `{mode}`: {seen}", flush=True)
+
+
+def print_costs(sizes):
+    print("\nMessages (bytes) between all ranks together\n")
+    print("| Ranks | A collective | A send with its receive | Agreeing on the survivors |")
+    print("|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for size in sizes:
+            row = [*costs.operation_costs(size, folder).values(), costs.recovery_cost(size)]
+            cells = " | ".join(f"{cost.messages:,} ({cost.bytes:,})" for cost in row)
+            print(f"| {size:,} | {cells} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    parser.add_argument("--failures", type=int, default=50_000, help="in all shrinks together")
+    parser.add_argument("--runs", type=int, default=5_000, help="of the sequencer, in each mode")
+    parser.add_argument("--seed", type=int, default=0, help="the first; the others count up")
+    parser.add_argument("--sizes", type=int, nargs="*", default=[8, 128, 1024], help="in the table")
+    args = parser.parse_args()
+    if not all(size in range(3, 129) or size in range(192, 1025, 64) for size in args.sizes):
+        parser.error("a size must be from 3 to 128, or a multiple of 64 up to 1024")
+    try:
+        check(args.failures, args.runs, args.seed)
+    except AssertionError as error:
+        sys.exit(f"FAILED: {error}")
+    if args.sizes:
+        print_costs(args.sizes)
+
+
+if __name__ == "__main__":
+    main()

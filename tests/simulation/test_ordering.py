@@ -1,0 +1,31 @@
+import pytest
+
+from tests.simulation import ordering
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return ordering.build(tmp_path_factory.mktemp("ordering"), *ordering.SANITIZERS)
+
+
+def test_all_ranks_read_one_order_and_reach_the_same_verdicts(program):
+    seen = ordering.simulate(program, "order", 500)
+    assert seen["matches"] > 1000 and seen["handovers"] > 100, seen
+
+
+def test_damaged_bytes_are_refused_or_harmless_to_memory(program):
+    assert ordering.simulate(program, "damage", 500)["refusals"] > 100
+
+
+def test_a_collective_takes_a_frame_from_each_rank_to_each_other(program):
+    # Seven proposals, and eight entries that the hub passes on to seven ranks.
+    assert ordering.run(program, "cost", 8).split()[:2] == ["collective", str(7 + 8 * 7)]
+
+
+def test_the_simulation_catches_a_broken_sequencer_and_prints_the_seed(tmp_path):
+    source = ordering.SEQUENCER.read_text()
+    resending = "send_frame(sequencer, sequencer->hub, FRAME_PROPOSAL, entry);"
+    assert source.count(resending) == 1
+    (mutant := tmp_path / "mutant.c").write_text(source.replace(resending, "continue;"))
+    with pytest.raises(AssertionError, match=r"seed \d+: "):
+        ordering.simulate(ordering.build(tmp_path, "-O0", sequencer=mutant), "order", 500)

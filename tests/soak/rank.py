@@ -1,0 +1,152 @@
+"""One process of the soak: it works, recovers, rejoins, and tells the supervisor what it sees."""
+
+import asyncio
+import faulthandler
+import gc
+import os
+import signal
+import time
+import traceback
+
+import numpy as np
+
+import aiocoll
+from tests.faults.process import descriptors, hold_the_gil
+from tests.harness.worker import holdings
+from tests.soak import load
+from tests.standins import control
+
+# An error that was on its way when the faults ended has come by then.
+STEPS_UNTIL_STEADY = 3
+PATIENCE_WITH_LEAKS = 20
+
+
+class Sabotage(Exception):
+    pass
+
+
+def pids_of(comm):
+    # Asking the ranks would fail just when the answer is needed.
+    return [member.pid for member in comm._runtime.plan.members]
+
+
+async def settle(leaked):
+    give_up_at = time.monotonic() + PATIENCE_WITH_LEAKS
+    while (left := leaked()) and time.monotonic() < give_up_at:
+        await asyncio.sleep(0.02)
+        gc.collect()
+    assert not left, f"leaked: {left}"
+
+
+def threads():
+    return len(os.listdir("/proc/self/task"))
+
+
+class Rank:
+    def __init__(self, pipe, size, options):
+        self._pipe, self._size, self._options = pipe, size, options
+        self._round = self._reported = 0
+        self._abandoned = []
+        self._first_holdings = None
+
+    def _tell(self, *event):
+        self._pipe.send(event)
+
+    async def _order(self):
+        while not self._pipe.poll():
+            await asyncio.sleep(0.002)
+        return self._pipe.recv()
+
+    async def live(self):
+        # Libraries start threads and open files at their first use, and keep them.
+        async with aiocoll.connect(size=1) as alone:
+            await load.step(alone, [1], 0, [])
+        del alone
+        await settle(holdings)
+        files, tasks = descriptors(), threads()
+        while True:
+            self._tell("idle")
+            while (order := await self._order())[0] not in ("connect", "join", "end"):
+                self._round = order[1] if order[0] == "round" else self._round
+            if order[0] == "end":
+                return
+            await self._take_part(*order)
+            await settle(lambda: holdings() or descriptors() - files or max(0, threads() - tasks))
+            assert not control.active() or not control.violations(), control.violations()
+
+    async def _take_part(self, how, address, rank=None):
+        self._first_holdings = None
+        if how == "connect":
+            meeting = aiocoll.connect(address, rank=rank, size=self._size, **self._options)
+        else:
+            meeting = aiocoll.join(address, **self._options)
+        self._tell("joining")
+        try:
+            async with meeting as comm:
+                self._tell("joined")
+                await self._work_and_recover(comm)
+        except aiocoll.PeerLostError as error:
+            self._tell("out", str(error))
+        except Sabotage:
+            pass
+
+    async def _work_and_recover(self, comm):
+        while True:
+            try:
+                if comm.size < self._size:
+                    self._tell("growing", comm.address)
+                    smaller, comm = comm, await comm.grow(self._size - comm.size)
+                    self._tell("grown")
+                    await smaller.aclose()
+                return await self._work(comm)
+            except aiocoll.PeerLostError as error:
+                pids = dict(enumerate(pids_of(comm)))
+                self._tell("error", [pids.get(rank) for rank in error.ranks], str(error))
+            comm = await comm.shrink()
+            self._tell("shrunk", pids_of(comm))
+
+    async def _work(self, comm):
+        pids, steps, calm, agreed = pids_of(comm), 0, 0, 0
+        while True:
+            while self._pipe.poll():
+                match self._pipe.recv():
+                    case "round", number:
+                        self._round = number
+                    case "sleep", seconds:
+                        time.sleep(seconds)
+                    case "hold the GIL", seconds:
+                        hold_the_gil(seconds)
+                    case ("raise",):
+                        raise Sabotage("the soak said so")
+            latest = int(await comm.all_reduce(np.array(self._round), op="min"))
+            calm, agreed = calm + 1 if latest == agreed else 0, latest
+            if agreed < 0:
+                return
+            if calm >= STEPS_UNTIL_STEADY and agreed > self._reported:
+                self._reported = agreed
+                await self._check_for_leftovers()
+                self._tell("steady", agreed, pids)
+            await load.step(comm, pids, hash((agreed, steps := steps + 1)), self._abandoned)
+
+    async def _check_for_leftovers(self):
+        while self._abandoned:
+            np.testing.assert_array_equal(*self._abandoned.pop(), "written after its work failed")
+
+        def earlier_communicators():
+            return max(0, holdings().count("aiocoll-engine") - 1)
+
+        await settle(earlier_communicators)
+        # It may since have taken over the job's address, and have a newcomer waiting there.
+        self._first_holdings = self._first_holdings or descriptors().total()
+        await settle(lambda: descriptors().total() > self._first_holdings + 2 and descriptors())
+
+
+def main(pipe, slot, size, options):
+    os.environ["LOCAL_RANK"] = str(slot)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    gc.freeze()
+    try:
+        asyncio.run(Rank(pipe, size, options).live())
+    except BaseException:
+        pipe.send(("failed", traceback.format_exc()))

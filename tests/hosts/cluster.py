@@ -94,9 +94,16 @@ class Cluster:
         """Lose all that a host sends and is sent, with no sign to either end."""
         _configure(self._switch, [f"link set {interface}-{host} nomaster"])
 
+    def throttle(self, host):
+        """Let a megabyte a second through to a host, so that a fault finds a message half sent."""
+        shaping = f"qdisc replace dev eth0-{host} root tbf rate 8mbit burst 64kb latency 20ms"
+        _ip("netns", "exec", self._switch, "tc", *shaping.split())
+
     def mend(self):
         ports = [(each, host) for each in INTERFACES for host in range(len(self._hosts))]
         _configure(self._switch, [f"link set {each}-{host} master {each}" for each, host in ports])
+        resets = [f"qdisc replace dev eth0-{host} root pfifo" for host in range(len(self._hosts))]
+        _ip("netns", "exec", self._switch, "tc", "-batch", "-", script="\n".join(resets))
         for namespace in self._hosts:
             _configure(namespace, ["neighbour flush all"])
 

@@ -58,10 +58,13 @@ def test_a_host_name_whatever_it_means_on_that_host(on_gloo, names, here, there)
 
 
 async def connect_by_variables(rank):
+    """The last is a newcomer, alone under a launcher of its own."""
     del os.environ["WORLD_SIZE"]
     os.environ["MASTER_ADDR"] = "head"
-    async with aiocoll.connect(size=4, connect_timeout=10) as comm:
-        await assert_works(comm)
+    if rank == 3:
+        os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    async with aiocoll.join() if rank == 3 else aiocoll.connect(size=3) as comm:
+        await assert_works(comm if rank == 3 else await comm.grow(1))
 
 
 def test_a_name_in_the_variables_is_not_taken_for_this_host(on_gloo, names):

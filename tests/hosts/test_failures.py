@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import aiocoll
-from tests.contract.checks import MIB, assert_equal, assert_filled, assert_works, raises
+from tests.contract.checks import MIB, assert_equal, assert_filled, assert_works, raises, until
 from tests.contract.faults import die
 from tests.contract.test_recovery import members_of, notice
 from tests.hosts.cluster import ipv4
@@ -73,6 +73,22 @@ def test_a_cut_link_names_the_far_ranks_within_peer_timeout_and_a_second(on_gloo
     results = on_gloo.run(lose_the_link, 4, cluster, peer_timeout=PEER_TIMEOUT)
     [cut_at], _ = results[0]
     assert max(noticed_at for _, noticed_at in results) - cut_at < PEER_TIMEOUT + 1
+
+
+async def be_cut_short(comm, cluster, fault):
+    x = np.full(32 * MIB, comm.rank == 0, np.uint8)
+    sending = comm.send(x, 2) if comm.rank == 0 else comm.recv(0, out=x) if comm.rank == 2 else None
+    if comm.rank == 2:
+        await until(lambda: x[0])
+        cluster.cut(1) if fault == "cut" else comm.abort("enough")
+    with pytest.raises((aiocoll.PeerLostError, aiocoll.ClosedError), match=r"unresponsive|enough"):
+        await (sending or comm.recv(0))
+
+
+@pytest.mark.parametrize("fault", ["cut", "abort"])
+def test_a_message_that_is_half_sent_does_not_hold_up_the_failure(on_gloo, cluster, fault):
+    cluster.throttle(1)
+    on_gloo.run(be_cut_short, 3, cluster, fault, peer_timeout=PEER_TIMEOUT, limit=30)
 
 
 async def split_three_to_one(process, cluster):

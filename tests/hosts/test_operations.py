@@ -1,5 +1,7 @@
 """Two hosts of two ranks. AIOCOLL_TEST_HOSTS=2 runs the whole contract suite across hosts."""
 
+import atexit
+import os
 import random
 
 import anyio
@@ -143,3 +145,16 @@ async def outlast_the_lower_ranks(comm):
 
 def test_sends_and_receives_go_on_when_rank_0_closes(hosts):
     hosts.run(outlast_the_lower_ranks, 4)
+
+
+async def outlast_the_first_host(rank):
+    comm = await aiocoll.connect()
+    await outlast_the_lower_ranks(comm)
+    if rank < 2:
+        atexit._run_exitfuncs()  # as when a script ends without closing
+        os._exit(0)
+    await comm.aclose()
+
+
+def test_sends_and_receives_go_on_when_rank_0_exits(hosts):
+    hosts.run(outlast_the_first_host, 4, connect=False, lost=[0, 1])

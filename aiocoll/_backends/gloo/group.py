@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed
 
+from aiocoll._backends.gloo.interrupt import interrupt
 from aiocoll._control.noticeboard import Reader
 from aiocoll._errors import BackendUnavailableError
 
@@ -53,6 +54,8 @@ class Group:
         self._store = _store_on(board)
         self._group = gloo(self._store, rank, size, options)
         self._patience = _duration(patience)
+        self._awaited: Any = None
+        self._is_severed = False
         self._peers = [peer for peer in range(size) if peer != rank]
         self._token = torch.zeros(1, dtype=torch.uint8, device="cpu")
         # Gloo's own thread answers these when a peer flushes, whatever Python is doing.
@@ -65,7 +68,13 @@ class Group:
         return self._group.recv([_tensor(address, nbytes)], peer, tag)
 
     def wait(self, transfer: Any) -> None:
-        transfer.wait(self._patience)
+        # In this order, and the opposite one in `sever`, so that one of the two sees the other.
+        self._awaited = transfer
+        try:
+            if self._is_severed or not transfer.wait(self._patience):
+                raise RuntimeError("its connections were closed")
+        finally:
+            self._awaited = None
 
     def flush(self, patience: float) -> None:
         """Return once peers have read all that was sent, which closing would otherwise destroy."""
@@ -82,6 +91,9 @@ class Group:
         for peer in self._peers:
             with contextlib.suppress(RuntimeError):
                 self._group.recv([self._token.clone()], peer, _SEVER_TAG).wait(_duration(0))
+        self._is_severed = True
+        if (transfer := self._awaited) is not None:
+            interrupt(transfer)
 
 
 def _tensor(address: int, nbytes: int) -> Any:

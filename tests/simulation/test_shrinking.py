@@ -50,7 +50,7 @@ def test_the_simulation_catches_a_broken_protocol_and_prints_the_seed(mutant, sy
 
 
 def test_a_rank_that_never_called_shrink_has_no_vote():
-    """If it dies first, others count it out of the electorate, and may make a quorum of their own."""
+    """If it dies first, others count it out, and may then make a quorum of their own."""
     ranks = [Membership(rank, 4) for rank in range(4)]
 
     def deliver(sender, rank, until=()):

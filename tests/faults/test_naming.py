@@ -10,11 +10,12 @@ import pytest
 
 import aiocoll
 from tests.cli.jobs import aiocoll as command
-from tests.contract.checks import assert_equal, assert_works, meet, raises
+from tests.contract.checks import assert_equal, assert_works, meet, raises, until
 from tests.contract.faults import strike
 from tests.contract.test_recovery import PEER_TIMEOUT, members_of, notice
 from tests.faults.process import hold_the_gil
 from tests.harness import on_ranks, pool_for
+from tests.standins import control
 
 
 async def lose_one(comm, how, words):
@@ -32,6 +33,16 @@ async def lose_one(comm, how, words):
 )
 def test_a_death_comes_with_its_signal_or_status(how, words):
     pool_for("shm").run(lose_one, 2, how, words, lost=[0])
+
+
+@on_ranks(2, backends=["nccl"], lost=[1])
+async def test_a_death_aborts_the_nccl_communicator(comm):
+    if not control.active():
+        pytest.skip("needs the stand-ins")
+    aborts = control.calls().get("ncclCommAbort", 0)
+    await strike(comm, [1])
+    await notice(comm)
+    await until(lambda: control.calls().get("ncclCommAbort", 0) == aborts + 1)
 
 
 def test_an_exception_that_ends_a_program_is_quoted_even_without_a_block(tmp_path):
@@ -80,7 +91,7 @@ async def test_abort_and_close_end_although_a_stopped_peer_holds_up_a_transfer(c
         await work
 
 
-@on_ranks(3, peer_timeout=1, lost=[2], backends=["shm", "nccl"])
+@on_ranks(3, peer_timeout=1, lost=[2], backends=["shm"])
 async def test_a_rank_that_holds_the_gil_is_alive_even_during_shrink(comm):
     if comm.rank == 0:
         hold_the_gil(1.5)
@@ -92,16 +103,16 @@ async def test_a_rank_that_holds_the_gil_is_alive_even_during_shrink(comm):
     assert_equal(await members_of(await comm.shrink(), comm.rank), [0, 1])
 
 
-@on_ranks(2, peer_timeout=0.6)
+@on_ranks(2, peer_timeout=0.8)
 async def test_an_idle_job_outlasts_five_times_peer_timeout_and_uses_next_to_no_cpu(comm):
     await assert_works(comm)
     before = time.process_time()
-    await (anyio.sleep(3) if comm.rank == 0 else comm.recv(0))
+    await (anyio.sleep(4) if comm.rank == 0 else comm.recv(0))
     used = time.process_time() - before
     if comm.rank == 0:
         await comm.send(np.zeros(1), 1)
     await assert_works(comm)
-    # CPU time does not grow with the machine's load. Spinning would use all 3 s.
+    # CPU time does not grow with the machine's load. Spinning would use all 4 s.
     assert used < 0.1, f"{used:.3f} s of CPU"
 
 

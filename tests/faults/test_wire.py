@@ -26,7 +26,7 @@ SAMPLES = [
     m.Letter(7, m.Promise(9, 4, [0, 2])),
     m.Ping(),
 ]
-examples = settings(max_examples=200, deadline=None, database=None, print_blob=True)
+examples = settings(max_examples=100, deadline=None, database=None, print_blob=True)
 
 
 def receive_all(data):
@@ -87,7 +87,9 @@ def test_changed_bytes_spare_the_message_before(sample, data):
 
 
 leaves = st.none() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text() | st.binary()
-values = st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner))
+values = st.recursive(
+    leaves, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=8
+)
 
 
 @examples

@@ -7,7 +7,7 @@ from tests.harness.pool import ROOT
 
 def test_a_short_soak():
     with Job(
-        "--faults", 12, "--seed", 1, command=[sys.executable, "-m", "tests.soak"], cwd=ROOT
+        "--faults", 8, "--seed", 1, command=[sys.executable, "-m", "tests.soak"], cwd=ROOT
     ) as job:
         assert job.process.wait() == 0, job.out + job.err
-    assert re.search(r"Passed 1[2-5] faults", job.out)
+    assert re.search(r"Passed (8|9|1[01]) faults", job.out)

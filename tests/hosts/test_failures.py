@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import aiocoll
+from aiocoll._control import noticeboard
 from tests.contract.checks import MIB, assert_equal, assert_filled, assert_works, raises, until
 from tests.contract.faults import die
 from tests.contract.test_recovery import members_of, notice
@@ -48,6 +49,19 @@ async def replace_rank_0(rank):
 
 def test_a_death_is_noticed_at_once_and_the_job_recovers_on_the_other_host(hosts):
     hosts.run(replace_rank_0, 4, connect=False, lost=[3])
+
+
+async def die_while_gloo_connects(rank):
+    """The others have given rank 0 their own places by then, and are waiting for its."""
+    if rank == 0:
+        noticeboard.Reader.set = lambda *_: (time.sleep(0.2), die())
+    with raises(aiocoll.PeerLostError, "rank 0") as caught:
+        await aiocoll.connect()
+    assert_equal(list(caught.value.ranks), [0])
+
+
+def test_a_death_while_gloo_connects_is_named(on_gloo):
+    on_gloo.run(die_while_gloo_connects, 3, connect=False, lost=[0])
 
 
 async def lose_the_link(comm, cluster):

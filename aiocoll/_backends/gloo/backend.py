@@ -12,7 +12,7 @@ from aiocoll._arrays.dtypes import DType
 from aiocoll._backends.gloo.mover import Mover
 from aiocoll._backends.protocol import Backend
 from aiocoll._control.noticeboard import Reader
-from aiocoll._errors import BackendError, BackendUnavailableError
+from aiocoll._errors import BackendError, BackendUnavailableError, PeerLostError
 
 if TYPE_CHECKING:
     from aiocoll._backends.gloo.group import Group
@@ -38,9 +38,11 @@ class GlooBackend(Backend):
         ).start()
         while not wait([connecting], 0.01).done:
             self.runtime.check_opening()
-        if isinstance(error := connecting.exception(), RuntimeError):
+        if isinstance(error := connecting.exception(), RuntimeError | ConnectionError):
             self._await_explanation()
             self.runtime.check_opening()
+            if isinstance(error, ConnectionError):  # to the noticeboard
+                raise PeerLostError("rank 0 died or gave up while Gloo was connecting", [0])
             raise BackendError(f"Gloo could not connect from {self._ip}: {error}") from error
         self._group = connecting.result()
         self._worker = threading.Thread(target=self._work, name="aiocoll-gloo", daemon=True)

@@ -6,6 +6,7 @@ import contextvars
 import itertools
 import select
 import sys
+import threading
 import time
 import types
 import weakref
@@ -81,6 +82,15 @@ def current_task() -> object:
     if trio := _running_trio():
         return trio.lowlevel.current_task()
     return asyncio.current_task() if asyncio._get_running_loop() else None
+
+
+def takes_interrupts() -> bool:
+    """Return whether this is the main thread, with no event loop to turn Ctrl-C into a cancel."""
+    return (
+        asyncio._get_running_loop() is None
+        and threading.current_thread() is threading.main_thread()
+        and not _running_trio()
+    )
 
 
 _dispatchers: weakref.WeakKeyDictionary[Any, Dispatcher] = weakref.WeakKeyDictionary()

@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import itertools
 import math
+import secrets
 import traceback
 from collections.abc import AsyncGenerator, Callable
 from types import TracebackType
@@ -27,7 +28,7 @@ from aiocoll import (
 
 __all__ = ["HandlerError", "Service"]
 
-_START, _CANCEL, _FINISHED, _GOODBYE = range(4)
+_HELLO, _START, _CANCEL, _FINISHED, _GOODBYE = range(5)
 # A summary, a traceback, and whether it merely follows from another rank's failure.
 _Report = tuple[str, str, bool]
 
@@ -102,6 +103,9 @@ class Service:
         self._prefix = f"aiocoll.serving/{name}"
         self._peers = [rank for rank in range(comm.size) if rank != comm.rank]
         self._numbers = itertools.count()
+        # A service that failed may have opened a request's channel on some ranks only, so no later
+        # one may use its keys.
+        self._salts = {comm.rank: secrets.token_hex(8)}
         self._requests: dict[int, _Request] = {}
         self._followed: dict[tuple[int, int], anyio.CancelScope] = {}
         self._callers = 0  # waiting for a place, or in flight
@@ -124,6 +128,7 @@ class Service:
         self._places = anyio.Semaphore(self._max_in_flight, fast_acquire=True)
         self._changed = anyio.Event()
         self._tasks = await anyio.create_task_group().__aenter__()
+        self._notify(self._peers, _HELLO, self._salts[self._comm.rank])
         for peer in self._peers:
             self._tasks.start_soon(self._listen, peer)
         return self
@@ -300,7 +305,9 @@ class Service:
                     self._open(peer, number := next(numbers)).close(str(error))
                     self._notify([peer], _FINISHED, number, _report(error))
                     continue
-                if kind == _START:
+                if kind == _HELLO:
+                    self._salts[peer] = rest[0]
+                elif kind == _START:
                     self._start_following(peer, next(numbers), *rest)
                 elif kind == _FINISHED:
                     self._hear_finished(peer, *rest)
@@ -334,12 +341,20 @@ class Service:
     # ---- Both ----
 
     def _open(self, caller: int, number: int) -> Channel:
-        return self._comm.channel(f"{self._prefix}/{caller}/{number}")
+        return self._comm.channel(f"{self._prefix}/{self._salts[caller]}/{number}")
 
     async def _run(
         self, channel: Channel, items: MemoryObjectSendStream[Any] | None, args: Any, kwargs: Any
     ) -> Any:
-        started = self._handler(channel, *args, **kwargs)
+        try:
+            return await self._exhaust(self._handler(channel, *args, **kwargs), items)
+        except anyio.get_cancelled_exc_class() as error:
+            if anyio.current_effective_deadline() == -math.inf:
+                raise
+            # Such as from awaiting a task that was cancelled. It would end the whole service.
+            raise RuntimeError("the handler was cancelled, but not by its caller") from error
+
+    async def _exhaust(self, started: Any, items: MemoryObjectSendStream[Any] | None) -> Any:
         if not inspect.isasyncgen(started):
             if not inspect.isawaitable(started):
                 raise TypeError(f"the handler must be async, but it returned {started!r}")

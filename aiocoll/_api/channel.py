@@ -10,7 +10,7 @@ from aiocoll._api.group import Group
 from aiocoll._api.objects import ObjectOperations
 from aiocoll._api.request import Request
 from aiocoll._api.scope import Scope
-from aiocoll._backends.records import CLOSING, KEY_BYTES
+from aiocoll._backends.records import KEY_BYTES
 from aiocoll._control.settings import as_int
 from aiocoll._errors import LimitError, summarize
 
@@ -103,13 +103,11 @@ class Channels:
                 channel._scope.close(reason)
                 del self._open[channel.key]
 
-    def close_all(self, announce: bool) -> None:
+    def forget_all(self) -> None:
         with self._lock:
             channels, self._open = self._open, {}
         for channel in channels.values():
             channel._scope.closed = True
-            if announce:
-                channel._scope.close(CLOSING)
 
 
 def _members(request: Request, ranks: Iterable[int]) -> list[int] | None:

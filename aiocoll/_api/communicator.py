@@ -192,13 +192,9 @@ class Communicator(ObjectOperations):
     # ---- Closing ----
 
     def _start_closing(self) -> None:
-        # Work with steps left to issue delays the farewell, so say that no other work will come.
-        announce = bool(self._runtime.procedures) and not self._runtime.closing
-        self._channels.close_all(announce)
-        self._scope.closed = True
-        if announce:
-            self._scope.close()
         self._runtime.close()
+        self._channels.forget_all()
+        self._scope.closed = True
 
     def _closed(self) -> Work[None]:
         return Until(ALREADY_SET if self._runtime.forked else self._runtime.closed)
@@ -223,7 +219,7 @@ class Communicator(ObjectOperations):
     def abort(self, reason: str = "") -> None:
         """Fail all work, here and on the other ranks, which are told `reason`. Returns at once."""
         self._runtime.abort(summarize(reason) if isinstance(reason, BaseException) else str(reason))
-        self._channels.close_all(announce=False)
+        self._channels.forget_all()
         self._scope.closed = True
 
     def __enter__(self) -> Self:

@@ -172,7 +172,7 @@ class LateOperation(Operation[T]):
             self._allocate_result()  # it is empty, or the backend would have asked for it
         else:
             shape = self._result_shape(model)
-            self._value = create.adopt(self._take_result(), shape, model.dtype, model.family)
+            self._value = create.adopt(self._result(), shape, model.dtype, model.family)
 
 
 class Exchange(LateOperation[T]):

@@ -9,7 +9,7 @@ from aiocoll._backends.runtime import Runtime
 from aiocoll._errors import ClosedError
 from aiocoll._native._core import Ticket
 from aiocoll._native.constants import Stage
-from aiocoll._wakeup import Flag
+from aiocoll._wakeup import Flag, takes_interrupts
 
 T = TypeVar("T")
 Recipe = Generator[Work[Any], Any, T]
@@ -83,7 +83,9 @@ class Procedure(Promise[T]):
     def _blocker(self) -> Ticket | None:
         if self._finished.is_set():
             return None
-        if not self._lock.acquire(blocking=False):
+        # Ctrl-C could land in the middle of a step, so leave those to the service thread.
+        leave_it = takes_interrupts() and not self._runtime.closed.is_set()
+        if leave_it or not self._lock.acquire(blocking=False):
             return self._finished
         try:
             return self._proceed()
@@ -123,5 +125,7 @@ class Procedure(Promise[T]):
         except BaseException:
             self.fail(ClosedError("the work was interrupted between two of its steps"))
             self._runtime.retire(self)
+            # Peers would wait for its next step for ever.
+            self._runtime.abort("it was interrupted in the middle of an operation")
             raise
         self._runtime.retire(self)

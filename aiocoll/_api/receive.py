@@ -14,7 +14,7 @@ from aiocoll._api.procedure import Procedure, Recipe, in_background
 from aiocoll._api.work import Until, Work
 from aiocoll._arrays import create
 from aiocoll._arrays.describe import describe
-from aiocoll._backends.records import Call, unpack_call
+from aiocoll._backends.records import NO_PEER, Call, unpack_call, unpack_entry
 from aiocoll._errors import ClosedError, MismatchError
 from aiocoll._native._core import Ticket
 from aiocoll._native.constants import Outcome, Stage
@@ -24,6 +24,12 @@ T = TypeVar("T")
 
 # Reentrant, since a waiter that is garbage-collected cancels its receive at any point.
 _lock = threading.RLock()
+
+
+def _was_taken_back(transfer: Ticket) -> bool:
+    if (outcome := transfer._outcome()) == Outcome.TIMED_OUT:
+        return unpack_entry(transfer._evidence()[1] or b"").subject != NO_PEER
+    return outcome == Outcome.WITHDRAWN
 
 
 class Route:
@@ -38,9 +44,7 @@ class Route:
         self.assigned = 0
 
     def forget_those_in_time(self) -> None:
-        self.withdrawn = [
-            each for each in self.withdrawn if each._transfer._outcome() != Outcome.WITHDRAWN
-        ]
+        self.withdrawn = [each for each in self.withdrawn if not _was_taken_back(each._transfer)]
 
     def donor_for(self, heir: int) -> "Receive[Any]":
         """Earlier heirs get earlier messages, in whatever order the donors were cancelled."""

@@ -48,11 +48,14 @@ class Scope:
         self.native = _core.Scope(
             runtime.engine, scope_name(key, members or everyone), self.timeout
         )
+        runtime.scopes[id(self)] = self
 
     @classmethod
     def private(cls, runtime: Runtime, key: bytes, members: Sequence[int] | None) -> "Scope":
         """For the later steps of an operation that has been matched, and cannot time out."""
-        return cls(runtime, key, members, timeout=math.inf)
+        scope = cls(runtime, key, members, timeout=math.inf)
+        del runtime.scopes[id(scope)]  # it outlasts the start of closing
+        return scope
 
     def close(self, reason: str = "") -> None:
         self.closed = True

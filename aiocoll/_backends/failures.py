@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 
-from aiocoll._backends.records import Call, Entry, unpack_call, unpack_entry
+from aiocoll._backends.records import NO_PEER, Call, Entry, unpack_call, unpack_entry
 from aiocoll._control.obituaries import Obituaries
 from aiocoll._errors import (
     AiocollError,
@@ -159,7 +159,7 @@ def failure_of(ticket: Ticket, where: str, rank: int, ending: AiocollError | Non
         return _withdrawal(subject, cause)
     if outcome == Outcome.DESERTED:
         return _desertion(subject, cause)
-    if cause.subject == 0xFFFF:
+    if cause.subject == NO_PEER:
         ended = "channel" if cause.on_channel else "communicator"
         return OperationTimeoutError(
             f"{subject}: a collective timed out on rank {cause.rank}, which ended the {ended}: "

@@ -16,6 +16,7 @@ _PEER = struct.Struct("=h")
 _MAX_NAME_BYTES = 2**16 - 1
 # The reason for leaving a channel because the whole communicator is closing.
 CLOSING = "\x04"
+NO_PEER = 0xFFFF
 KEY_BYTES = 12
 ROOT_KEY = bytes(KEY_BYTES)
 

@@ -9,6 +9,7 @@ import select
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from typing import Any
 from aiocoll._arrays.array import Array
 from aiocoll._backends import failures
 from aiocoll._backends.protocol import Backend
-from aiocoll._backends.records import KIND_NAMES, pack_reason, unpack_entry
+from aiocoll._backends.records import CLOSING, KIND_NAMES, pack_reason, unpack_entry
 from aiocoll._backends.tally import Tally
 from aiocoll._backends.trace import Trace
 from aiocoll._control.messages import Plan
@@ -84,6 +85,7 @@ class Runtime:
         self.lent: dict[object, tuple[str, list[Array]]] = {}
         # Records of reductions that have passed the checks, by all that those depend on.
         self.reductions: dict[tuple[object, ...], bytes] = {}
+        self.scopes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.failure_was_logged = False
         self._pid = os.getpid()
         self._failure: AiocollError | None = None
@@ -198,11 +200,15 @@ class Runtime:
         """Start closing. `closed` is set at the end."""
         if self.forked:
             return
-        self.closing = True
+        was_closing, self.closing = self.closing, True
         for child in self.children.copy():
             child.close()
         if not self.procedures:
             self.leave()
+        elif not was_closing:
+            # Work with steps left to issue delays the farewell, so say that no other will come.
+            for scope in filter(None, [each() for each in self.scopes.valuerefs()]):
+                scope.close(CLOSING)
         self.ends.set()
         self.ring()
 

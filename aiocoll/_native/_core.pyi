@@ -78,7 +78,7 @@ class Ticket:
         """Return each rank's entry, the entry that ended this, who was missing, and its place."""
     def _timing(self) -> tuple[int, int, int, int]:
         """Return when it was issued, matched and finished, in monotonic ns, and its bytes."""
-    def _take_result(self) -> Memory | None: ...
+    def _result(self) -> Memory | None: ...
 
     # For Gloo alone, between `take_matched` and `complete`.
     def _layout(self) -> tuple[int, int, list[tuple[int, int, int, int, int]]]:

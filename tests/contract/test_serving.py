@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import dataclasses
 import os
@@ -206,3 +207,32 @@ async def test_an_idle_service_outlasts_the_default_timeout(comm):
         if comm.rank == 0:
             await anyio.sleep(0.5)
             assert await service.call() == 0
+
+
+@on_ranks(2)
+async def test_a_service_that_follows_a_failed_one_keeps_its_requests_apart(comm):
+    with contextlib.suppress(KeyError, aiocoll.ClosedError, HandlerError):
+        async with Service(comm, add_up) as service:
+            if comm.rank == 1:
+                raise KeyError
+            await service.call(1)
+    for value in (2, 3):
+        async with Service(comm, add_up) as service:
+            if comm.rank == 0:
+                assert await service.call(value) == 3 * value
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("culprit", [0, 1])
+async def test_a_stray_cancellation_in_a_handler_fails_that_request_alone(comm, culprit):
+    async def handler(channel, value):
+        if value == 13 and channel.rank == culprit:
+            (future := asyncio.Future()).cancel()
+            await future
+        return value
+
+    async with Service(comm, handler) as service:
+        if comm.rank == 0:
+            with pytest.raises(HandlerError, match=f"rank {culprit}.*not by its caller"):
+                await service.call(13)
+            assert await service.call(2) == 2

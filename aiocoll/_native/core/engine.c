@@ -410,12 +410,12 @@ void engine_attend(Engine *engine, Op *op) {
 bool engine_withdraw(Engine *engine, Op *op) {
     engine_lock(engine);
     engine_advance(engine);
-    bool may_expire = op->timed_out && (latch_stage(&op->latch) == STAGE_UNMATCHED ||
-                                        op->outcome == OUTCOME_TIMED_OUT);
-    bool posted = !may_expire && !engine->broken && !engine->leaving && !engine->options.direct;
+    bool unmatched = latch_stage(&op->latch) == STAGE_UNMATCHED;
+    bool expired = op->timed_out && op->outcome == OUTCOME_TIMED_OUT;
+    bool posted = !expired && !engine->broken && !engine->leaving && !engine->options.direct;
     if (posted) {
         op->deadline = NEVER;
-        engine_post_about(engine, ENTRY_WITHDRAW, op);
+        engine_post_about(engine, op->timed_out && unmatched ? ENTRY_RECALL : ENTRY_WITHDRAW, op);
     }
     engine_listen(engine);
     engine_unlock(engine);

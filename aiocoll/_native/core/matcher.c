@@ -290,6 +290,23 @@ static void withdraw(Matcher *matcher, Entry *entry) {
         route->orphans++;
 }
 
+/* The timeout has come first, and has either taken the receive back or found it matched. */
+static void recall(Matcher *matcher, Entry *entry) {
+    ScopeState *scope = current_scope(matcher, entry);
+    Route *route = route_between(matcher, scope, entry->header.subject, entry->header.rank);
+    for (size_t i = 0; route && i < route->survivor_count; i++)
+        route->orphans += route->survivors[i] == entry->header.id;
+}
+
+static void note_survivor(Route *route, uint64_t id) {
+    uint64_t *longer = allocate((route->survivor_count + 1) * sizeof id);
+    for (size_t i = 0; i < route->survivor_count; i++)
+        longer[i] = route->survivors[i];
+    longer[route->survivor_count++] = id;
+    free(route->survivors);
+    route->survivors = longer;
+}
+
 static bool time_out_collective(Matcher *matcher, ScopeState *scope, Entry *cause) {
     Entry *late = scope->ranks[cause->header.rank].first;
     while (late && cause->header.id - late->header.id >= late->header.count)
@@ -324,11 +341,16 @@ static void time_out(Matcher *matcher, Entry *entry) {
         if (found)
             return;
     }
+    for (ScopeState *scope = NULL; (scope = scopes_find(matcher, &entry->header.scope, scope));) {
+        Route *route = peer == NO_PEER ? NULL : route_between(matcher, scope, peer, author);
+        if (route && !ranks_has(scope->closed, author))
+            note_survivor(route, entry->header.id);
+    }
 }
 
 static bool names_real_ranks(const Matcher *matcher, Entry *entry) {
     const EntryHeader *header = &entry->header;
-    if (header->type == ENTRY_WITHDRAW ||
+    if (header->type == ENTRY_WITHDRAW || header->type == ENTRY_RECALL ||
         (header->type == ENTRY_TIMEOUT && header->subject != NO_PEER))
         return header->subject < matcher->size && header->rank < matcher->size;
     const Call *call = entry_first_call(entry);
@@ -359,6 +381,9 @@ void matcher_feed(Matcher *matcher, Entry *entry) {
         break;
     case ENTRY_WITHDRAW:
         withdraw(matcher, entry);
+        break;
+    case ENTRY_RECALL:
+        recall(matcher, entry);
         break;
     case ENTRY_TIMEOUT:
         time_out(matcher, entry);

@@ -59,6 +59,7 @@ typedef struct {
 typedef enum {
     ENTRY_CALLS,     /* one operation or one group */
     ENTRY_WITHDRAW,  /* the receive `id`, from `subject`, was cancelled */
+    ENTRY_RECALL,    /* the same, while its own TIMEOUT was on its way */
     ENTRY_TIMEOUT,   /* the operation `id` ran out of time; `subject` is its peer, if any */
     ENTRY_CLOSE,     /* the rank left this scope */
     ENTRY_LEAVE,     /* the rank left every scope */

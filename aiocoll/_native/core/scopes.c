@@ -53,6 +53,7 @@ void half_free(Half *half) {
 }
 
 static void clear_route(Route *route) {
+    free(route->survivors);
     for (Half *half = route->first, *next; half; half = next) {
         next = half->next;
         half_free(half);

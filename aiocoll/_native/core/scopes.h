@@ -15,8 +15,10 @@ typedef struct Half {
 /* Messages in one direction between two ranks. Only sends wait in it, or only receives. */
 typedef struct {
     Half *first, *last;
-    uint64_t orphans; /* messages whose receive was cancelled too late */
-    uint64_t heirs;   /* receives that have taken one */
+    uint64_t orphans;    /* messages whose receive was cancelled too late */
+    uint64_t heirs;      /* receives that have taken one */
+    uint64_t *survivors; /* ids of receives that were matched just before they timed out */
+    size_t survivor_count;
 } Route;
 
 typedef struct {

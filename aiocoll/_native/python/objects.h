@@ -32,6 +32,7 @@ typedef struct {
     PyObject_HEAD Op op;
     ScopeObject *scope; /* NULL for a ticket that Python finishes itself */
     PyObject *record;   /* holds op.call until it is submitted */
+    PyObject *result;   /* the Memory that op.allocated became */
 } TicketObject;
 
 typedef struct {

@@ -302,23 +302,25 @@ static PyObject *ticket_timing(TicketObject *self, PyObject *unused) {
     (void)unused;
     const Op *op = &self->op;
     return Py_BuildValue("KKKK", (unsigned long long)op->issued_at,
-                         (unsigned long long)op->matched_at, (unsigned long long)op->finished_at,
+                         is_done(self) ? op->matched_at : 0ull,
+                         is_done(self) ? op->finished_at : 0ull,
                          (unsigned long long)max_u64(op->input.bytes, op->output.bytes));
 }
 
-static PyObject *ticket_take_result(TicketObject *self, PyObject *unused) {
+static PyObject *ticket_result(TicketObject *self, PyObject *unused) {
     (void)unused;
-    if (!is_done(self) || !self->op.allocated)
-        Py_RETURN_NONE;
-    PyObject *memory = memory_adopt(self->op.allocated, self->op.output.bytes);
-    if (memory)
+    if (is_done(self) && self->op.allocated) {
+        if (!(self->result = memory_adopt(self->op.allocated, self->op.output.bytes)))
+            return NULL;
         self->op.allocated = NULL;
-    return memory;
+    }
+    return Py_NewRef(self->result ? self->result : Py_None);
 }
 
 static void ticket_dealloc(TicketObject *self) {
     op_clear(&self->op);
     Py_XDECREF(self->record);
+    Py_XDECREF(self->result);
     Py_XDECREF((PyObject *)self->scope);
     free_object((PyObject *)self);
 }
@@ -343,7 +345,7 @@ static PyMethodDef methods[] = {METHOD("_prepare", ticket_prepare, METH_FASTCALL
                                 METHOD("_read", ticket_read, METH_VARARGS),
                                 METHOD("_write", ticket_write, METH_VARARGS),
                                 METHOD("_reduce", ticket_reduce, METH_VARARGS),
-                                METHOD("_take_result", ticket_take_result, METH_NOARGS),
+                                METHOD("_result", ticket_result, METH_NOARGS),
                                 {0}};
 
 PyType_Spec ticket_spec = {"aiocoll._native._core.Ticket", sizeof(TicketObject), 0,

@@ -56,11 +56,17 @@ def _successor_name(plan: Plan, suffix: object) -> str:
     return hashlib.blake2b(f"{plan.name}/{suffix}".encode(), digest_size=16).hexdigest()
 
 
-async def _own_address(job: "Job", old: Plan, own: Contact) -> str:
+async def _own_address(job: "Job", old: Runtime, own: Contact) -> str:
     """On the new rank 0: take over the job's address, so that newcomers find it."""
     if not (job.door and job.door.is_open):
-        moved = own.ip if own.host != old.members[0].host else None
-        job.door = await Door.take_over(job.agent, parse_address(old.address), moved)
+        address = parse_address(old.plan.address)
+        if own.host != (old.parent or old).plan.members[0].host:
+            address = address._replace(host=own.ip)
+        # The address of one that was split from another is that other's.
+        if old.parent:
+            job.door = Door.beside(job.agent, address)
+        else:
+            job.door = await Door.take_over(job.agent, address)
     return str(job.door.address)
 
 
@@ -239,7 +245,7 @@ class _Shrinking:
             self._rank,
             "shrink",
             self._old_ranks,
-            find_address=lambda: _own_address(job, runtime.plan, plan.members[0]),
+            find_address=lambda: _own_address(job, runtime, plan.members[0]),
         )
 
     async def _defection(self) -> Exception:

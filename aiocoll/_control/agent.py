@@ -149,6 +149,11 @@ class Agent:
             self.listen(listener, place)
             ip, port = ip if is_known else "127.0.0.1", listener.getsockname()[1]
             self.contact = msgspec.structs.replace(self.contact, ip=ip, port=port)
+            if not self.token:
+                logger.warning(
+                    "Listening beyond loopback without a token: anyone who can reach this host "
+                    "can join. Set AIOCOLL_TOKEN to the same secret for all ranks"
+                )
 
     def listen(self, listener: socket.socket, address: Any) -> asyncio.Task[None]:
         """Take over a new socket, and answer on it until the returned task is cancelled."""

@@ -1,10 +1,12 @@
 """The job's address: listening on it, and knocking at it."""
 
 import asyncio
+import contextlib
 import errno
-import logging
+import itertools
 import os
 import socket
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from aiocoll._control import launchers, network
@@ -12,8 +14,6 @@ from aiocoll._control.agent import Agent, in_thread
 from aiocoll._control.settings import Address, Settings
 from aiocoll._control.wire import HANDSHAKE_TIMEOUT, Wire
 from aiocoll._errors import AiocollError, MismatchError
-
-logger = logging.getLogger("aiocoll")
 
 
 async def _resolve(address: Address) -> list[tuple[int, Any]]:
@@ -98,6 +98,20 @@ class Door:
         return cls(agent, address._replace(port=listener.getsockname()[1]), answering)
 
     @classmethod
+    async def _listen_once_free(
+        cls, agent: Agent, address: Address, attempts: Iterable[object], pause: float = 0.01
+    ) -> "Door":
+        """An earlier rank 0 may be about to let go of it."""
+        for _ in attempts:
+            try:
+                return cls._listen(agent, address)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            await asyncio.sleep(pause)
+        return cls._listen(agent, address)
+
+    @classmethod
     async def open(cls, agent: Agent, settings: Settings) -> "Door":
         address = settings.address
         # A program may connect again at an address whose earlier communicator it still has open.
@@ -105,7 +119,7 @@ class Door:
             earlier.close()
             await asyncio.sleep(0.002)
         try:
-            door = cls._listen(agent, address)
+            door = await cls._listen_once_free(agent, address, range(25))
             if not address.is_local:
                 is_specific = network.is_ip(address.host) and address.host not in ("0.0.0.0", "::")
                 agent.open_to_network(
@@ -113,32 +127,32 @@ class Door:
                 )
         except OSError as error:
             raise await _explain(agent, address, error) from error
-        if not address.is_local and not agent.token:
-            logger.warning(
-                "Listening on %s without a token: anyone who can reach it can join. "
-                "Set AIOCOLL_TOKEN to the same secret for all ranks",
-                door.address,
-            )
         return door
 
     @classmethod
-    async def take_over(cls, agent: Agent, address: Address, own_ip: str | None) -> "Door":
-        """Open the address of a rank 0 that has gone, or the nearest one that is free.
-
-        `own_ip` is given if that rank was on another host.
-        """
-        address = address._replace(host=own_ip) if own_ip else address
-        for _ in range(10):
-            try:
-                door = cls._listen(agent, address)
-                break
-            except OSError:
-                await asyncio.sleep(0.01)
-        else:
-            spare = Address(f"@aiocoll-door-{agent.contact.agent}", 0)
-            door = cls._listen(agent, spare if address.is_unix else address._replace(port=0))
+    def beside(cls, agent: Agent, address: Address) -> "Door":
+        """Open a free address on the same host."""
+        spare = Address(f"@aiocoll-door-{agent.contact.agent}", 0)
+        door = cls._listen(agent, spare if address.is_unix else address._replace(port=0))
         door.may_be_taken_over = True
         return door
+
+    @classmethod
+    async def take_over(cls, agent: Agent, address: Address) -> "Door":
+        """Open the address of a rank 0 that has gone. If it is frozen, open another meanwhile."""
+
+        async def claim(attempts: Iterable[object], pause: float) -> Door | None:
+            with contextlib.suppress(OSError):
+                door = await cls._listen_once_free(agent, address, attempts, pause)
+                door.may_be_taken_over = True
+                return door
+            return None
+
+        if door := await claim(range(10), 0.01):
+            return door
+        # Its replacement will know no other address.
+        agent.spawn(claim(itertools.count(), 0.5))
+        return cls.beside(agent, address)
 
 
 os.register_at_fork(after_in_child=Door._open.clear)

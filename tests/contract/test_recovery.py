@@ -9,7 +9,7 @@ from numpy.testing import assert_equal
 
 import aiocoll
 from tests.contract.faults import die, strike
-from tests.harness import on_ranks
+from tests.harness import on_ranks, pool_for
 from tests.standins import control
 
 PEER_TIMEOUT = 1.5
@@ -186,3 +186,20 @@ async def test_nccl_faults_abort_the_communicator_and_shrink_follows(comm, fault
         while control.calls().get("ncclCommAbort", 0) == aborts:
             await anyio.sleep(0.01)
     assert_equal(control.calls()["ncclCommAbort"], aborts + 1)
+
+
+async def replace_a_frozen_rank_0(rank):
+    async with aiocoll.join() if rank == 3 else aiocoll.connect(size=3, peer_timeout=1.5) as comm:
+        if rank < 3:
+            pids = await strike(comm, [0], signal.SIGSTOP)
+            await notice(comm)
+            survivors = await comm.shrink()
+            assert survivors.address != comm.address
+            await survivors.barrier()
+            os.kill(pids[0], signal.SIGKILL)
+            comm = await survivors.grow(1)
+        assert_equal(await members_of(comm, rank), [1, 2, 3])
+
+
+def test_the_address_of_a_frozen_rank_0_works_again_once_it_has_gone():
+    pool_for("shm").run(replace_a_frozen_rank_0, 4, connect=False, lost=[0])

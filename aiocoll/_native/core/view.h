@@ -20,6 +20,8 @@ typedef struct {
 
 void view_read(const View *view, uint64_t offset, void *into, uint64_t bytes);
 void view_write(const View *view, uint64_t offset, const void *from, uint64_t bytes);
+/* Like view_write, for a part of the array that has not been read lately. */
+void view_fill(const View *view, uint64_t offset, const void *from, uint64_t bytes);
 
 /* The bytes at `offset`: where they lie if they are contiguous, else gathered in `scratch`. */
 const char *view_peek(const View *view, uint64_t offset, uint64_t bytes, char *scratch);

@@ -301,10 +301,14 @@ static PyObject *ticket_evidence(TicketObject *self, PyObject *unused) {
 static PyObject *ticket_timing(TicketObject *self, PyObject *unused) {
     (void)unused;
     const Op *op = &self->op;
-    return Py_BuildValue("KKKK", (unsigned long long)op->issued_at,
-                         is_done(self) ? op->matched_at : 0ull,
-                         is_done(self) ? op->finished_at : 0ull,
-                         (unsigned long long)max_u64(op->input.bytes, op->output.bytes));
+    unsigned long long issued = op->issued_at, matched = 0, finished = 0, bytes = 0;
+    /* Until then, other threads write these. */
+    if (is_done(self)) {
+        matched = op->matched_at;
+        finished = op->finished_at;
+        bytes = max_u64(op->input.bytes, op->output.bytes);
+    }
+    return Py_BuildValue("KKKK", issued, matched, finished, bytes);
 }
 
 static PyObject *ticket_result(TicketObject *self, PyObject *unused) {

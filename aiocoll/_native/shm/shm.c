@@ -4,6 +4,8 @@
 
 #define BULK_BYTES (256 * KIB)
 #define SHARED_BYTES (16 * KIB)
+/* A shared all-reduce takes two phases, which costs more than staging a small one. */
+#define SHARED_ALL_REDUCE_BYTES (128 * KIB)
 /* A caller helps with transfers that it might finish within its budget. */
 #define CALLER_BYTES (1024 * KIB)
 
@@ -34,7 +36,8 @@ static bool describe(Backend *backend, Op *op, bool room_for_input) {
 
     op->eager = true;
     uint64_t offset = (uintptr_t)input->base - (uintptr_t)shm->mover.heap;
-    if (input->bytes > SHARED_BYTES && !input->axis_count && offset < shm->heap_bytes) {
+    uint64_t least = call->kind == KIND_ALL_REDUCE ? SHARED_ALL_REDUCE_BYTES : SHARED_BYTES;
+    if (input->bytes > least && !input->axis_count && offset < shm->heap_bytes) {
         call->flags |= CALL_SHARED;
         call->shared_offset = offset;
         if (op->output.base == input->base && !op->output.axis_count)

@@ -136,7 +136,7 @@ static bool copy_from(const Mover *mover, Op *op, int source) {
     Offer found = find_offer(mover, op, source, link->cursor[RACK_INPUTS]);
     if (!found.data)
         return false;
-    view_write(&op->output, piece.offset, found.data, piece.bytes);
+    view_fill(&op->output, piece.offset, found.data, piece.bytes);
     release(mover, op, source, found.slot);
     link->cursor[RACK_INPUTS]++;
     return true;

@@ -163,9 +163,10 @@ void engine_listen(Engine *engine) {
 
 static void post(Engine *engine, Entry *entry) {
     Engine *root = engine->root;
-    entry->audience = engine == root ? entry->header.scope.members : (Ranks){0};
+    Ranks concerned = entry_concerns(entry);
+    entry->audience = engine == root ? concerned : (Ranks){0};
     for (int rank = 0; engine != root && rank < engine->matcher.size; rank++)
-        if (ranks_has(entry->header.scope.members, rank))
+        if (ranks_has(concerned, rank))
             ranks_add(&entry->audience, engine->root_ranks[rank]);
     entry->header.scope.team = engine->team;
     entry->next = NULL;
@@ -359,12 +360,12 @@ static void hand_over(Engine *engine, uint64_t give_up_at) {
         wake_monitor(engine);
 }
 
-static void spin(Engine *engine, const Op *op, uint64_t give_up_at) {
+static void spin(Engine *engine, const Op *op, uint64_t now, uint64_t give_up_at) {
     /* Spares peers the system call. Not for inline work, where the store costs more than it saves.
      */
     if (!(op->call->flags & CALL_INLINE) && op->call->kind != KIND_BARRIER)
         log_listen(&engine->log, LISTEN_AWAKE);
-    uint64_t now = give_up_at - CALLER_BUDGET, moved_at = now;
+    uint64_t moved_at = now;
     do {
         Step step = STEP_MOVED;
         if (log_has_news(&engine->log)) {
@@ -387,8 +388,10 @@ void engine_drive(Engine *engine, const Op *spin_for) {
     uint64_t give_up_at = 0;
     /* With much in flight, the loop has better things to do than wait for this one. */
     if (spin_for && engine->options.cores != CORES_NO_USE && engine->unfinished <= 4) {
-        give_up_at = now_ns() + CALLER_BUDGET;
-        spin(engine, spin_for, give_up_at);
+        /* Where cores are shared, most of this time is the other ranks'. */
+        uint64_t now = now_ns(), sharers = engine->options.cores == CORES_SHARED ? 4 : 1;
+        give_up_at = now + sharers * CALLER_BUDGET;
+        spin(engine, spin_for, now, give_up_at);
     }
     engine_lock(engine);
     engine_listen(engine);

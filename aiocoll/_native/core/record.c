@@ -51,6 +51,25 @@ bool entry_is_sound(Entry *entry) {
     return header->count && !room;
 }
 
+Ranks entry_concerns(Entry *entry) {
+    const EntryHeader *header = &entry->header;
+    Ranks ranks = {0};
+    ranks_add(&ranks, header->rank);
+    if (header->type != ENTRY_CALLS) {
+        if (header->type > ENTRY_TIMEOUT || header->subject == NO_PEER)
+            return header->scope.members;
+        ranks_add(&ranks, header->subject);
+        return ranks;
+    }
+    const Call *call = entry_first_call(entry);
+    for (unsigned i = 0; i < header->count; i++, call = call_next(call)) {
+        if (call_is_collective(call))
+            return header->scope.members;
+        ranks_add(&ranks, call->peer);
+    }
+    return ranks;
+}
+
 static uint64_t row_count(const Call *call) { return call->ndim ? (uint64_t)call->tail[0] : 1; }
 
 static uint64_t row_items(const Call *call) {

@@ -114,6 +114,9 @@ void entry_release(Entry *entry);
 /* Whether an entry from the network can be read without running past its end. */
 bool entry_is_sound(Entry *entry);
 
+/* Sends and receives are no business of third ranks, which need be neither woken nor told. */
+Ranks entry_concerns(Entry *entry);
+
 /* It ends the whole log, so it may overtake others and must never wait for room. */
 static inline bool entry_is_farewell(const EntryHeader *header) {
     return header->type >= ENTRY_ABORT && !header->scope.team;

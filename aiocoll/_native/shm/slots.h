@@ -11,8 +11,8 @@ enum { LANE_SMALL, LANE_BULK, LANES };
 enum { RACK_INPUTS, RACK_RESULTS, RACKS };
 
 #define SLOTS_IN_RACK 4
-#define SMALL_SLOT_BYTES (32 * KIB)
-#define BULK_SLOT_BYTES (256 * KIB)
+#define SMALL_SLOT_BYTES (128 * KIB)
+#define BULK_SLOT_BYTES (1024 * KIB)
 #define NO_SLOT (-1)
 
 typedef struct RackState RackState;

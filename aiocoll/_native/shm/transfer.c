@@ -44,7 +44,9 @@ uint64_t transfer_plan(Op *op, int own_rank) {
                         ((flags & CALL_SHARED) || (size > 2 && result_bytes > ONE_PHASE_BYTES));
     op->shm.split = op->shm.two_phase || kind == KIND_REDUCE_SCATTER || kind == KIND_SCATTER ||
                     kind == KIND_ALL_TO_ALL;
-    op->shm.piece = op->shm.bulk ? BULK_SLOT_BYTES : SMALL_SLOT_BYTES;
+    /* Two ranks do best with pieces that stay in cache. More do better with fewer rounds, each of
+     * which waits for the slowest. */
+    op->shm.piece = (op->shm.bulk ? BULK_SLOT_BYTES : SMALL_SLOT_BYTES) / (size > 2 ? 1 : 4);
     if (op->shm.split)
         op->shm.piece = op->shm.piece / size / CACHE_LINE * CACHE_LINE;
     if (op->shm.two_phase)

@@ -5,6 +5,7 @@ SOURCES := pyproject.toml setup.py $(shell find aiocoll -name '*.py' -o -name '*
 NATIVE := $(filter %.c %.h,$(SOURCES))
 # NVIDIA's NCCL wheel, for the driver that is here, if any.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/cu\1/p')
+CORE := aiocoll/_native/_core.abi3.so
 BIN := .venv/bin
 # Packages are installed uncompiled, which is quicker, so let Python keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
@@ -60,8 +61,8 @@ clean:
 .venv/installed: pyproject.toml tests/requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile -r tests/requirements.txt -e '.[examples]'
-	touch $@ .venv/built
+	touch $@
 
 .venv/built: .venv/installed $(NATIVE)
-	$(BIN)/python setup.py -q build_ext --inplace
+	@[ -z "$$(find $(NATIVE) -newer $(CORE) 2>&1)" ] || $(BIN)/python setup.py -q build_ext --inplace
 	touch $@

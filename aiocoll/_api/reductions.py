@@ -91,7 +91,7 @@ def arithmetic(name: str, op: object, x: Array, backend: Backend, has_stream: bo
             f"{name}: x has dtype {x.dtype}, which can be moved but not reduced. Reductions take "
             f"{', '.join([*NUMBERS, *_REDUCED_AS])}, in this machine's byte order"
         )
-    backend.check_reduction(x.dtype)
+    backend.check_reduction(x.dtype, reduction == Reduction.PREMUL)
     if not isinstance(op, PreMulSum):
         return Arithmetic(reduction, _NUMBER_CODES[number])
     factor = describe(op.scalar, has_stream) if is_array(op.scalar) else None

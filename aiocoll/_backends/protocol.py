@@ -52,8 +52,8 @@ class Backend(abc.ABC):
             "pass a host array, or connect with backend='nccl'"
         )
 
-    def check_reduction(self, dtype: DType) -> None:  # noqa: B027
-        """Raise unless this one of NCCL's types can be reduced."""
+    def check_reduction(self, dtype: DType, scales: bool) -> None:  # noqa: B027
+        """Raise unless this one of NCCL's types can be reduced, by PreMulSum if `scales`."""
 
     @abc.abstractmethod
     def allocate(self, shape: Shape, dtype: DType, on_device: bool) -> Any:

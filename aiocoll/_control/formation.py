@@ -17,6 +17,8 @@ from aiocoll._control.wire import Wire, WireError
 from aiocoll._errors import PeerLostError, name_ranks, summarize
 from aiocoll._native.constants import Cores
 
+_PATIENCE_FOR_NEWS = 1.0
+
 
 def _cpu_quota() -> float:
     try:
@@ -211,6 +213,12 @@ async def _link_up_unless_refused(
         await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
         if verdict.done():
             expect(verdict.result(), Refusal)
+        if isinstance(failure := linking.exception(), Refused):
+            # A rank that seems to have died may have left over news that is on its way here.
+            if failure.refusal.kind != "lost":
+                leader.tell(failure.refusal)
+            if (await asyncio.wait([verdict], timeout=_PATIENCE_FOR_NEWS))[0]:
+                expect(verdict.result(), Refusal)
         seat = linking.result()
         leader.tell(Ready())
         expect(await verdict, Ready)

@@ -159,7 +159,7 @@ async def check_cases(comm, cases, manner="one by one", at_once=8, arena_bytes=2
     cases = [
         dataclasses.replace(case, seed=case.seed or index)
         for index, case in enumerate(cases)
-        if case.kind not in REDUCING or reference.can_reduce(comm, case.dtype)
+        if case.kind not in REDUCING or reference.can_reduce(comm, case.dtype, case.op)
     ]
     arena = None
     if any("shared" in layout for case in cases for layout in case.layouts + case.out_layouts):

@@ -27,10 +27,11 @@ def dtype_of(name):
     return np.dtype(name)
 
 
-def can_reduce(comm, name):
-    """Older releases of NCCL have no 8-bit floats."""
-    needs_new_nccl = name in EIGHT_BIT_FLOATS and comm.backend == "nccl"
-    return not needs_new_nccl or aiocoll.nccl.version() >= (2, 24)
+def can_reduce(comm, name, op=None):
+    """Older releases of NCCL have no 8-bit floats, and none can scale them on one rank."""
+    if name not in EIGHT_BIT_FLOATS or comm.backend != "nccl":
+        return True
+    return aiocoll.nccl.version() >= (2, 24) and (comm.size, op) != (1, "premul")
 
 
 def sample(name, shape, seed, op=None):

@@ -177,3 +177,11 @@ def test_the_narrower_kernels_give_the_same_bits(kernels):
         pytest.skip(f"this processor has none wider than {best}")
     with fresh_pool(pool_for("shm"), AIOCOLL_KERNELS=kernels) as portable:
         assert portable.run(digests_of_reductions, 3)[0] == (kernels, usual)
+
+
+@on_ranks(1, backends=["nccl"])
+async def test_one_rank_refuses_what_nccl_cannot_scale(comm):
+    x = np.ones(2, dtype_of("float8_e4m3fn"))
+    with raises(aiocoll.BackendUnavailableError, "float8_e4m3fn"):
+        comm.all_reduce(x, op=aiocoll.PreMulSum(2))
+    await assert_works(comm)

@@ -282,6 +282,7 @@ def connect_over_and_over(rank):
                     raise KeyError
         del comm
         block_until(holds_nothing)
+        gc.collect()  # what the last thread left as it ended
         return len(os.listdir("/proc/self/fd"))
 
     assert_equal(descriptors_after(2), descriptors_after(6))

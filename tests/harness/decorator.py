@@ -1,12 +1,22 @@
 """Turns a function for one rank into a test."""
 
 import inspect
+import itertools
+import os
 
 import pytest
 
 from tests.harness import pool
 
 ALL_LOOPS = ("asyncio", "uvloop", "trio")
+_THOROUGH = bool(os.environ.get("AIOCOLL_TEST_THOROUGH"))
+
+
+def _is_usual(backend, size, sizes, loop, loops):
+    """No backend knows which loop it runs under, so only the quickest tries every pair."""
+    if backend == "shm" or loop == loops[0]:
+        return backend != "gloo" or size in sizes[-2:]
+    return backend == "nccl" and loop == "trio" and size == sizes[-1]
 
 
 def on_ranks(*sizes, loops=("asyncio",), backends=None, **options):
@@ -30,8 +40,11 @@ def on_ranks(*sizes, loops=("asyncio",), backends=None, **options):
         test.__name__, test.__doc__ = function.__name__, function.__doc__
         test.pytestmark = list(getattr(function, "pytestmark", []))
         test.on_each_rank = function
-        for name, values in (("loop", loops), ("size", sizes), ("backend", chosen)):
-            test = pytest.mark.parametrize(name, values)(test)
-        return test
+        variants = [
+            pytest.param(backend, size, loop, id=f"{loop}-{size}-{backend}")
+            for backend, size, loop in itertools.product(chosen, sizes, loops)
+            if _THOROUGH or _is_usual(backend, size, sizes, loop, loops)
+        ]
+        return pytest.mark.parametrize(("backend", "size", "loop"), variants)(test)
 
     return decorate

@@ -195,7 +195,7 @@ def go_without_a_token(rank):
 
 def test_listening_to_a_network_without_a_token_is_warned_of(on_gloo):
     [warning], *others = on_gloo.run(go_without_a_token, 3, connect=False)
-    assert "AIOCOLL_TOKEN" in warning and others == [[], []]
+    assert "AIOCOLL_TOKEN" in warning and others == [[warning]] * 2
 
 
 async def meet_in_a_store(rank, path):

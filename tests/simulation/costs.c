@@ -19,13 +19,15 @@ static void drain(Network *network, int source, int target, Cost *cost) {
 
 static void order_one(Network *network, int author, Kind kind, int peer, Cost *cost) {
     Entry *entry = call_entry(network->size, author, (unsigned)author, kind, peer, 1024);
+    Ranks audience = entry->audience = entry_concerns(entry);
     sequencer_propose(&network->ranks[author], entry);
     entry_release(entry);
     drain(network, author, 0, cost);
     for (int rank = 0; rank < network->size; rank++) {
         drain(network, 0, rank, cost);
         entry = sequencer_next(&network->ranks[rank]);
-        require(entry && entry->header.id == (unsigned)author, "a rank missed an entry");
+        bool has_it = entry && entry->header.id == (unsigned)author;
+        require(has_it == ranks_has(audience, rank), "an entry missed its audience");
         entry_release(entry);
     }
 }
@@ -35,8 +37,8 @@ void print_costs(int size) {
     Cost collective = {0}, send = {0};
     for (int rank = 0; rank < size; rank++)
         order_one(&network, rank, KIND_ALL_REDUCE, 0, &collective);
-    order_one(&network, size - 2, KIND_SEND, size - 1, &send);
-    order_one(&network, size - 1, KIND_RECV, size - 2, &send);
+    order_one(&network, 1, KIND_SEND, 2, &send);
+    order_one(&network, 2, KIND_RECV, 1, &send);
     printf("collective %" PRIu64 " %" PRIu64 "\n", collective.frames, collective.bytes);
     printf("send %" PRIu64 " %" PRIu64 "\n", send.frames, send.bytes);
     network_free(&network);

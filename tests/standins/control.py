@@ -55,7 +55,8 @@ def fail(call: str, code: int | None = None, after: int = 0) -> None:
 
 
 def clear_failures() -> None:
-    """Cancel the failures that have not happened yet."""
+    """Cancel the failures, and the stall, that have not happened yet."""
+    _library().standin_clear_stall()
     _library().standin_clear_failures()
 
 

@@ -279,13 +279,15 @@ class NcclBackend(Backend):
             raise ValueError(f"is not memory that CUDA knows, at {address:#x}: {error}")
         return int(device)
 
-    def check_reduction(self, dtype: DType) -> None:
+    def check_reduction(self, dtype: DType, scales: bool) -> None:
         if dtype.name.startswith("float8"):
             library.require(f"Reducing {dtype}", _FIRST_WITH_FP8)
             if self._capability < 9:
                 raise BackendUnavailableError(
                     f"Reducing {dtype} needs a GPU of compute capability 9.0 or later"
                 )
+            if scales and self.runtime.size == 1:
+                raise BackendUnavailableError(f"NCCL has no PreMulSum of {dtype} for a single rank")
 
     def allocate(self, shape: Shape, dtype: DType, on_device: bool) -> Any:
         nbytes = math.prod(shape) * dtype.itemsize

@@ -34,6 +34,9 @@ static bool issue_reduction(Launcher *launcher, Op *op, void *stream) {
     Call *call = op->call;
     if (!op->input.bytes)
         return true;
+    /* It comes to the same, and NCCL cannot scale 8-bit floats on one rank. */
+    if (call->reduction == RED_AVG && op->link_count == 1)
+        return reduce_with(launcher, op, RED_SUM, stream);
     if (call->reduction != RED_PREMUL)
         return reduce_with(launcher, op, call->reduction, stream);
     int custom;

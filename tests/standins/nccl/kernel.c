@@ -7,6 +7,7 @@
 static atomic_bool stall_next_kernel;
 
 EXPORT void standin_stall(void) { stall_next_kernel = true; }
+EXPORT void standin_clear_stall(void) { stall_next_kernel = false; }
 
 static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 

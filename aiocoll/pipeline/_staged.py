@@ -19,7 +19,7 @@ from aiocoll.pipeline._ring import Chunks, Load, Loader, Ring, Stage, Start
 from aiocoll.pipeline._views import Rows, dtype_name, need_writable
 
 # Large enough that the Python around a chunk is small beside its transfer, even on shm.
-CHUNK_BYTES = 8 * 2**20
+CHUNK_BYTES = 2**25
 DEPTH = 3
 
 _AN_ITERATOR = "an async iterator"

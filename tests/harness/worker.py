@@ -77,7 +77,7 @@ def _check_nothing_is_left():
             gc.collect()
     assert not left, f"left behind: {left}"
     if control.active():
-        # An abort can come before the kernel that was to stall, which would then be the next test's.
+        # After an early abort, the kernel that was to stall would be the next test's.
         control.clear_failures()
         assert not control.violations(), control.violations()
 

@@ -75,6 +75,10 @@ static ncclResult_t prepare(ncclComm_t comm, const struct request *request,
     const void *device_scalar = NULL;
     TRY(check_arguments(comm, request));
     TRY(resolve_reduction(comm, operation, &device_scalar));
+    /* Seen on an H100: the host code that picks a lone rank's kernel has no case for these. */
+    if (comm->size == 1 && operation->scaled && request->is.type >= ncclFloat8e4m3)
+        return violate(ncclInvalidArgument, "%s: one rank cannot scale 8-bit floats",
+                       request->call);
     size_buffers(comm, request, operation);
     TRY(hold(comm, operation, &operation->input, request->input, operation->input_size));
     TRY(hold(comm, operation, &operation->output, request->output, operation->output_size));

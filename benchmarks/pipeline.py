@@ -95,7 +95,7 @@ async def staging(comm: Communicator) -> None:
     versions = {
         "serial": serial,
         "staged_broadcast": staged,
-        "staged_broadcast, 32 MiB chunks": lambda: staged(chunk_bytes=32 * MIB),
+        "staged_broadcast, 8 MiB chunks": lambda: staged(chunk_bytes=8 * MIB),
     }
     times = await medians(comm, 7, *versions.values())
     for what, taken in zip(versions, times, strict=True):

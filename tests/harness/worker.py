@@ -66,7 +66,9 @@ def holdings():
         found += [line.split()[5] for line in maps if "memfd:aiocoll" in line]
     if control.active():
         found += [f"{count} {kind}" for kind, count in control.live().items() if count]
-    return [each for each in found if not each.startswith("aiocoll-janitor")]
+    # Nothing can interrupt Gloo while it connects; docs/hosts.md states that limit.
+    kept = ("aiocoll-janitor", "aiocoll-gloo-connect")
+    return [each for each in found if not each.startswith(kept)]
 
 
 def _check_nothing_is_left():

@@ -34,7 +34,7 @@ class GlooBackend(Backend):
         # On a thread of its own, since nothing can interrupt it.
         connecting: Future[Group] = Future()
         threading.Thread(
-            target=self._connect, args=[connecting], name="aiocoll-call", daemon=True
+            target=self._connect, args=[connecting], name="aiocoll-gloo-connect", daemon=True
         ).start()
         while not wait([connecting], 0.01).done:
             self.runtime.check_opening()

@@ -79,7 +79,7 @@ class Runtime:
         self.open_error: AiocollError | None = None
         self.close_error: AiocollError | None = None
         self.was_adopted = False
-        self._before_closed: list[Callable[[], object]] | None = []
+        self._before_closed: list[Callable[[], object]] | None = []  # None once closed
         self.procedures: set[object] = set()  # work that has further steps to issue
         # The arrays of objects that are being sent. They move later than their place in the order.
         self.lent: dict[object, tuple[str, list[Array]]] = {}
@@ -89,7 +89,7 @@ class Runtime:
         self.failure_was_logged = False
         self._pid = os.getpid()
         self._failure: AiocollError | None = None
-        self._aborted = self._declared_closed = False
+        self._aborted = False
         self._lock = threading.RLock()
         self._chores = ThreadPoolExecutor(1, "aiocoll-chores")
         self._dispatcher: Dispatcher | None = Dispatcher()
@@ -268,7 +268,8 @@ class Runtime:
             self._serve_while(lambda: self.children and self.engine.fault() is None)
             if self.engine.fault() is None:
                 self.close_error = self._guarded(self.backend.finalize)
-            self._serve_while(self._peers_unaware, time.monotonic() + self.settings.peer_timeout)
+            give_up_at = time.monotonic() + self.settings.peer_timeout
+            self._serve_while(self._peers_unaware, give_up_at, nap=0.002)
             if self.engine.fault() is not None and (error := self._guarded(self.backend.abort)):
                 logger.error("Rank %d could not abort cleanly: %s", self.rank, error)
             self._serve_while(self.engine.unfinished)
@@ -298,7 +299,10 @@ class Runtime:
         return None
 
     def _serve_while(
-        self, condition: Callable[[], object], give_up_at: float | None = None
+        self,
+        condition: Callable[[], object],
+        give_up_at: float | None = None,
+        nap: float = _LONGEST_SLEEP,
     ) -> bool:
         """Return True once `condition` no longer holds, or False if time ran out first."""
         assert self._dispatcher is not None
@@ -311,9 +315,7 @@ class Runtime:
                 return True
             # An entry that has found room in the log, or a failed transfer's end, rings no bell.
             draining = (self.closing or self.engine.fault()) and self.engine.unfinished()
-            sleep = (
-                0.002 if condition == self._peers_unaware else 0.01 if draining else _LONGEST_SLEEP
-            )
+            sleep = min(nap, 0.01) if draining else nap
             if give_up_at is not None:
                 if (left := give_up_at - time.monotonic()) <= 0:
                     return False
@@ -405,7 +407,7 @@ class Runtime:
             self.backend.release()
         except Exception as raised:
             with self._lock:
-                if self._declared_closed or self.engine.fault():
+                if self._before_closed is None or self.engine.fault():
                     logger.error("Rank %d could not release everything: %s", self.rank, raised)
                 else:
                     self.close_error = _as_failure(raised)
@@ -415,15 +417,14 @@ class Runtime:
 
     def _declare_closed(self) -> None:
         with self._lock:
-            if self._declared_closed:
-                return
-            self._declared_closed = True
             callbacks, self._before_closed = self._before_closed, None
+        if callbacks is None:
+            return
         self._resources.close()
         if self.parent:
             self.parent.children.discard(self)
             self.parent.ring()
-        for callback in callbacks or ():
+        for callback in callbacks:
             callback()
         for flag in (self.opened, self.ends, self.quiet, self.closed):
             flag.set()

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 
+from aiocoll._api.connect import reserve_port
 from tests import standins
 from tests.hosts.cluster import Cluster, ipv4
 
@@ -35,10 +36,8 @@ def backends():
 
 def reserved_address():
     """Return a socket that holds a free port for a rank 0, and the address."""
-    reservation = socket.socket()
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind(("127.0.0.1", 0))
-    return reservation, f"127.0.0.1:{reservation.getsockname()[1]}"
+    reservation, address = reserve_port()
+    return reservation, str(address)
 
 
 class Worker:

@@ -1,17 +1,15 @@
 """Runs the programs in docs/guide.md."""
 
-import re
-
 import pytest
 
 from tests.cli.jobs import aiocoll
-from tests.harness.pool import ROOT
+from tests.examples.pages import blocks_of, promised_by
 
-PROGRAMS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guide.md").read_text(), re.DOTALL)
+PROGRAMS = blocks_of("docs/guide.md")
 
 
-@pytest.mark.parametrize("source", PROGRAMS, ids=range(len(PROGRAMS)))
+@pytest.mark.parametrize("source", PROGRAMS.values(), ids=PROGRAMS)
 def test_a_program_prints_what_the_guide_says(source, tmp_path):
     (path := tmp_path / "program.py").write_text(source)
     job = aiocoll("run", "-n", 2, path, env={"AIOCOLL_BACKEND": "shm"})
-    assert {line[4:] for line in job.lines} == set(re.findall("# prints: (.*)", source))
+    assert {line[4:] for line in job.lines} == set(promised_by(source))

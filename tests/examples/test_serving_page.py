@@ -7,14 +7,9 @@ import urllib.request
 import pytest
 
 from tests.cli.jobs import Job, aiocoll
-from tests.harness.pool import ROOT
+from tests.examples.pages import blocks_of, promised_by
 
-PAGE = (ROOT / "docs/serving.md").read_text()
-PROGRAMS = {
-    section.partition("\n")[0]: source
-    for section in PAGE.split("\n## ")
-    for source in re.findall(r"```python\n(.*?)```", section, re.DOTALL)
-}
+PROGRAMS = blocks_of("docs/serving.md")
 LIFESPAN = "ASGI lifespans"
 
 
@@ -22,7 +17,7 @@ LIFESPAN = "ASGI lifespans"
 def test_a_program_prints_what_the_page_says(heading, tmp_path):
     (path := tmp_path / "program.py").write_text(PROGRAMS[heading])
     job = aiocoll("run", "-n", 2, path, env={"AIOCOLL_BACKEND": "shm"})
-    assert {line[4:] for line in job.lines} == set(re.findall("# prints: (.*)", PROGRAMS[heading]))
+    assert {line[4:] for line in job.lines} == set(promised_by(PROGRAMS[heading]))
     assert job.err == ""
 
 

@@ -3,19 +3,16 @@
 import contextlib
 import io
 import os
-import re
 
 import pytest
 
+from tests.examples.pages import blocks_of, promised_by
 from tests.harness import pool_for
-from tests.harness.pool import ROOT
 
 PROGRAMS = {
-    f"{page}-{number}": source
+    f"{page}: {heading}": source
     for page in ("hosts", "launchers", "migrating")
-    for number, source in enumerate(
-        re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
-    )
+    for heading, source in blocks_of(f"docs/{page}.md").items()
 }
 
 
@@ -29,4 +26,4 @@ def run_program(rank, name):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_prints_what_the_page_says(name):
     printed = "".join(pool_for("gloo").run(run_program, 4, name, connect=False))
-    assert printed.splitlines() == re.findall("# prints: (.*)", PROGRAMS[name])
+    assert printed.splitlines() == promised_by(PROGRAMS[name])

@@ -1,0 +1,138 @@
+"""Runs the blocks that are not whole programs: the README's, and those on failures and NCCL."""
+
+import asyncio
+import contextlib
+import io
+import os
+import signal
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import aiocoll
+from tests.examples.pages import blocks_of, run_fragment
+from tests.harness import pool_for
+from tests.nccl.arrays import Arrays
+from tests.nccl.devices import Gpu, cuda, on_nccl
+from tests.nccl.operations import total_of, values_of
+
+README, FAILURES, NCCL = map(blocks_of, ["README.md", "docs/failures.md", "docs/nccl.md"])
+
+
+def test_no_block_is_forgotten():
+    assert list(README) == ["aiocoll"]
+    assert list(FAILURES) == ["Failures", "Growing"]
+    assert list(NCCL) == [
+        "Set-up",
+        "Streams",
+        "CUDA graphs",  # not run: PyTorch's graphs need a real GPU
+        "Several communicators",
+        "Connecting with a unique id",
+        "The low level",
+    ]
+
+
+async def follow_the_readme(rank):
+    given = {"x": np.ones(2), "y": np.array([rank]), "h": np.array(7 + rank), "request_id": "a"}
+    names = await run_fragment(README["aiocoll"], aiocoll=aiocoll, compute=int, **given)
+    return [names[name].tolist() for name in ("x", "ys", "h")]
+
+
+def test_the_readme():
+    assert pool_for("shm").run(follow_the_readme, 2, connect=False) == [[[2, 2], [0, 1], 7]] * 2
+
+
+async def survive_a_death(comm):
+    async def work(comm):
+        await comm.barrier()
+        if comm.size == 3 and comm.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return int(await comm.all_reduce(np.array(1)))
+
+    names = await run_fragment(FAILURES["Failures"], aiocoll=aiocoll)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert await names["survive"](comm, work) == 2
+    assert output.getvalue().startswith("[1] ") and "rank 1 died" in output.getvalue()
+
+
+def test_surviving():
+    pool_for("shm").run(survive_a_death, 3, lost=[1])
+
+
+async def grow_by_one(rank):
+    member, newcomer = FAILURES["Growing"].split("\n\n")
+    seen = []
+
+    async def work(comm):
+        seen.extend([comm.rank, comm.parent_ranks, int(await comm.all_reduce(np.array(1)))])
+
+    if rank == 2:
+        address = "{MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ)
+        await run_fragment(newcomer, aiocoll=aiocoll, address=address, work=work)
+    else:
+        async with aiocoll.connect(rank=rank, size=2) as comm:
+            await run_fragment(member, comm=comm, work=work)
+    return seen
+
+
+def test_growing():
+    seen = pool_for("shm").run(grow_by_one, 3, connect=False)
+    assert seen == [[rank, [0, 1, None], 3] for rank in range(3)]
+
+
+async def configure(rank):
+    names = await run_fragment(NCCL["Set-up"], aiocoll=aiocoll)
+    async with names["comm"] as comm:
+        assert comm.backend == "nccl"
+        assert_array_equal(await comm.all_reduce(values_of(rank)), total_of(2))
+
+
+@on_nccl(2)
+async def test_a_chained_stream_sees_the_sum(comm):
+    with Arrays(comm, "torch") as arrays:
+        x, y = await arrays.make(values_of(comm.rank)), await arrays.make(values_of(9))
+        stream = arrays.stream()
+        with arrays.current(stream):
+            await asyncio.sleep(0.05 * comm.rank)  # so an unchained copy would come first
+            await run_fragment(
+                NCCL["Streams"],
+                comm=comm,
+                x=x,
+                torch=arrays.library,
+                layer=lambda x: arrays.copy_on(stream, y, x),
+            )
+        cuda("cuStreamSynchronize", stream)
+        arrays.check(y, total_of(2))
+
+
+async def drive_all_devices(rank):
+    if rank == 0:
+        xs = [values_of(device) for device in range(8)]
+        await run_fragment(NCCL["Several communicators"], aiocoll=aiocoll, asyncio=asyncio, xs=xs)
+        assert_array_equal(xs, [total_of(8)] * 8)
+
+
+async def connect_by_id(rank):
+    imports, making, connecting = NCCL["Connecting with a unique id"].split("\n\n")
+    names = await run_fragment(imports + "\n" + making * (rank == 0))
+    async with aiocoll.connect(backend="shm") as side:
+        names["unique_id"] = await side.broadcast_object(names.get("unique_id"))
+    await run_fragment(connecting, **names, rank=rank, size=2, x=(x := values_of(rank)))
+    assert len(names["unique_id"]) == 128
+    assert_array_equal(x, total_of(2))
+
+
+@pytest.mark.parametrize("function", [configure, drive_all_devices, connect_by_id])
+def test_ways_to_connect_to_nccl(function):
+    pool_for("nccl").run(function, 2, connect=False)
+
+
+@on_nccl(2)
+async def test_the_low_level(comm):
+    with Gpu(comm.device) as gpu:
+        x, stream = await comm.empty(5, np.float32, device=True), gpu.stream()
+        gpu.write(x.ptr, np.full(5, comm.rank + 1, np.float32))
+        await run_fragment(NCCL["The low level"], comm=comm, x=x, count=5, stream=stream)
+        cuda("cuStreamSynchronize", stream)
+        gpu.check(x, np.full(5, 3, np.float32))

@@ -1,6 +1,6 @@
 """GPT-2 in NumPy with a KV cache: whole, as one rank's shard of each layer, or some layers alone.
 
-It needs `pip install 'aiocoll[examples]'`. To run unsharded layers, as a pipeline stage does:
+It needs `pip install '.[examples]'`. To run unsharded layers, as a pipeline stage does:
 
     model = GPT2(await fetch(comm, DEFAULT_MODEL), layers=range(0, 3))
     cache = Cache()                     # one for each sequence
@@ -75,7 +75,9 @@ class GPT2:
     ) -> None:
         config = json.loads((folder / "config.json").read_text())
         _check_supported(config, folder)
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        # From tokenizers 1.0, only a compiled one can encode and decode.
+        self.tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         self.depth, self.width = config["n_layer"], config["n_embd"]
         self.context, self.end_of_text = config["n_positions"], config.get("eos_token_id")
         self.layers = range(self.depth) if layers is None else layers

@@ -1,6 +1,6 @@
 """Serves a tensor-parallel model behind OpenAI's /v1/completions.
 
-pip install 'aiocoll[examples]' fastapi uvicorn
+pip install '.[examples]' fastapi uvicorn
 aiocoll run -n 2 examples/inference_server.py --port 8000
 curl localhost:8000/v1/completions --json '{"prompt": "Once upon a time", "stream": true}'
 """

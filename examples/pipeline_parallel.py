@@ -1,6 +1,6 @@
 """Greedy generation, with a model's layers divided among the ranks. Each prompt is a micro-batch.
 
-pip install 'aiocoll[examples]'
+pip install '.[examples]'
 aiocoll run -n 2 examples/pipeline_parallel.py --tokens 20 "Once upon a time" "The sea was"
 """
 

@@ -1,6 +1,6 @@
 """Greedy generation, with a model's attention heads and MLP columns divided among the ranks.
 
-pip install 'aiocoll[examples]'
+pip install '.[examples]'
 aiocoll run -n 2 examples/tensor_parallel.py --prompt "Once upon a time" --tokens 20
 """
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 _PATIENCE = 5.0
 _SHOWN_FOR_EACH_RANK = 5
+# The message has more, which belongs to the protocol and may change with it.
+_JSON_FIELDS = ("rank", "size", "backend", "origin", "process", "trouble", "unfinished", "pending")
 
 
 def _ask(address: "Address") -> "list[RankState]":
@@ -76,6 +78,12 @@ def _summary(state: "RankState") -> str:
     return f"{state.unfinished} unfinished" if state.pending else "nothing unfinished"
 
 
+def _fields(state: "RankState") -> dict[str, object]:
+    import msgspec
+
+    return {name: msgspec.to_builtins(getattr(state, name)) for name in _JSON_FIELDS}
+
+
 def inspect(
     address: Annotated[str, typer.Argument(help="The job's address, as `comm.address` gives it.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -84,8 +92,6 @@ def inspect(
 
     It needs the job's token in AIOCOLL_TOKEN.
     """
-    import msgspec
-
     from aiocoll._control.settings import parse_address
 
     try:
@@ -107,7 +113,7 @@ def inspect(
         communicators[state.plan].append(state)
     if as_json:
         found = [
-            {"behind": _behind(each), "ranks": msgspec.to_builtins(each)}
+            {"behind": _behind(each), "ranks": [_fields(state) for state in each]}
             for each in communicators.values()
         ]
         print(json.dumps({"communicators": found}, indent=2))

@@ -20,3 +20,7 @@ __all__ = [
     "unique_id",
     "version",
 ]
+
+# Pickles should name what users import.
+for _kind in (ConfigStruct, DataType, Op, Result, UniqueId):
+    _kind.__module__ = __name__

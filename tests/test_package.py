@@ -1,6 +1,8 @@
 """What importing the package does, its public names, and which way its imports point."""
 
 import ast
+import ctypes
+import enum
 import importlib.metadata
 import importlib.util
 import inspect
@@ -9,12 +11,17 @@ import pickle
 import re
 import subprocess
 import sys
+from collections.abc import Coroutine
 from pathlib import Path
 
 import pytest
 
 import aiocoll
+import aiocoll.nccl
+import aiocoll.pipeline
+import aiocoll.serving
 from tests import standins
+from tests.harness.pool import ROOT
 
 PACKAGE = Path(aiocoll.__file__).parent
 PUBLIC_NAMES = {
@@ -23,6 +30,7 @@ PUBLIC_NAMES = {
     *("AiocollError", "PeerLostError", "OperationTimeoutError", "MismatchError", "ClosedError"),
     *("LimitError", "BackendUnavailableError", "BackendError", "NcclError", "CudaError"),
 }
+COROUTINE_PROTOCOL = {"send", "throw", "close", "cr_frame", "cr_running", "cr_suspended"}
 # From the top down. "" is `aiocoll` itself, which gathers the public names.
 LAYERS = ["__main__", "cli", "pipeline", "serving", "nccl", "", "_api", "_backends", "_control"]
 LAYERS += ["_arrays", "_wakeup", "_errors", "_native"]
@@ -58,6 +66,39 @@ def test_the_public_names():
     assert {name for name in visible if not name.startswith("_")} == PUBLIC_NAMES
     for name in PUBLIC_NAMES:
         assert getattr(aiocoll, name).__module__ == "aiocoll" and getattr(aiocoll, name).__doc__
+
+
+def surface_of(value):
+    """Yield the names of the arguments and members that aiocoll gave a function or a class."""
+    if inspect.isfunction(value):
+        yield from set(inspect.signature(value).parameters) - {"self", "args", "kwargs"}
+    # Enums and structures have the names of their strings or of NCCL's header.
+    elif inspect.isclass(value) and not issubclass(value, enum.Enum | ctypes.Structure):
+        inherited = COROUTINE_PROTOCOL if issubclass(value, Coroutine) else ()
+        for base in value.__mro__:
+            members = vars(base) if base.__module__.startswith("aiocoll") else ()
+            for name in members:
+                if not name.startswith("_") and name not in inherited:
+                    yield name
+                    yield from surface_of(getattr(value, name))
+
+
+@pytest.mark.parametrize(
+    ("module", "page"),
+    [
+        (aiocoll, "api"),
+        (aiocoll.nccl, "nccl"),
+        (aiocoll.pipeline, "pipeline"),
+        (aiocoll.serving, "serving"),
+    ],
+)
+def test_each_public_name_is_on_its_page(module, page):
+    code = re.findall("```.*?```|`.*?`", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    names = set(module.__all__)
+    for value in map(vars(module).get, module.__all__):
+        names.update(surface_of(value))
+        assert not inspect.isclass(value) or value.__module__ == module.__name__
+    assert names - set(re.findall(r"\w+", " ".join(code))) == set()
 
 
 def test_the_package_is_typed_and_knows_its_version():

@@ -121,13 +121,14 @@ class ObjectOperations(Operations):
         if not arrays:
             return Procedure(request.runtime, recipe)
         lent[key] = request.name, arrays
-        request.runtime.engine.forget()
+        request.runtime.engine.bar_shortcuts(True)
 
         def guarded() -> Recipe[Any]:
             try:
                 return (yield from recipe)
             finally:
                 del lent[key]
+                request.runtime.engine.bar_shortcuts(False)
 
         return Procedure(request.runtime, guarded())
 

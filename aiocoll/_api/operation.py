@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Generator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from aiocoll._api.procedure import Promise, in_background
 from aiocoll._api.scope import Scope
@@ -19,6 +19,7 @@ from aiocoll._native.constants import Kind, Outcome, Stage, Submit
 from aiocoll._wakeup import block_on, wait_for
 
 T = TypeVar("T")
+Streams = tuple[int, ...]
 
 # For what is made once from a finished ticket, by whichever thread asks first.
 _concluding = threading.RLock()
@@ -26,10 +27,11 @@ _concluding = threading.RLock()
 
 class Operation(Ticket, Work[T]):
     # Only `_scope` and `_value` are always set, since each costs time on the shortest path.
-    __slots__ = ("_arrays", "_failure", "_held", "_scope", "_steps", "_value")
+    __slots__ = ("_arrays", "_failure", "_held", "_scope", "_steps", "_streams", "_value")
     _scope: Scope
     _value: T
     _arrays: object  # keeps the memory alive
+    _streams: Streams  # of a receive, on which its `out` becomes ready
     _failure: Failure
     _held: bool  # by a group whose block has not ended
 
@@ -93,7 +95,10 @@ class Operation(Ticket, Work[T]):
         try:
             runtime.engine.chain(self, stream)
         except _core.CudaCallFailed as failed:
-            raise runtime.backend.explain(*failed.args) from None
+            self._raise_cuda_failure(*failed.args)
+
+    def _raise_cuda_failure(self, call: str, status: int) -> NoReturn:
+        raise self._scope.runtime.backend.explain(call, status) from None
 
     def _call_of(self, rank: int) -> Call:
         return unpack_call(self._calls()[rank] or b"")
@@ -188,30 +193,19 @@ class Exchange(LateOperation[T]):
         return self._received_rows()
 
 
-Streams = tuple[int, ...]
-
-
 def submit(members: Sequence[Operation[Any]], streams: Sequence[Streams]) -> None:
     """Issue prepared operations as one group, each after the work now on its streams."""
     first = members[0]
     runtime = first._scope.runtime
-    calls = []
     if runtime.unmatched:
         calls = [kind_and_peer(member._record()) for member in members]
         _check_sends_to_self(calls, runtime.rank)
-    if tally := runtime.tally:
-        tally.count(calls)
-        if desertion := tally.desertion():
-            tally.count(calls, -1)
+        if runtime.tally and (desertion := runtime.tally.desertion(calls)):
             return _refuse_all(members, desertion)
-    status = Submit.CLOSED
     try:
         status = first._submit(tuple(members[1:]), tuple(streams) if any(streams) else None)
     except _core.CudaCallFailed as failed:
-        raise runtime.backend.explain(*failed.args) from None
-    finally:
-        if tally and status not in (Submit.OK, Submit.CAPTURED):
-            tally.count(calls, -1)
+        first._raise_cuda_failure(*failed.args)
     if status:
         _settle_refusal(members, status)
 

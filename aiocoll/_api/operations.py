@@ -45,7 +45,7 @@ class Operations:
     ) -> Work[Any]:
         """`call` is what a shortcut would be looked up by, if one may be made."""
         submit((operation,), (request.streams,))
-        if call and request.is_plain and self._takes_shortcuts:
+        if call and not request.has_counts and self._takes_shortcuts:
             shortcuts.remember(call, request, operation)
         return operation
 
@@ -84,9 +84,7 @@ class Operations:
         stream: object = None,
     ) -> Work[A]:
         """Reduce `x` over all ranks. The result is `x`, or `out` with `x` untouched."""
-        if timeout is stream is None and (
-            work := self._shortcut(self._scope, Kind.ALL_REDUCE, op, None, x, out)
-        ):
+        if work := self._shortcut(self._scope, Kind.ALL_REDUCE, op, None, x, out, timeout, stream):
             return work
         request = Request(self._scope, "all_reduce", timeout, stream)
         array = request.read(x)
@@ -108,9 +106,7 @@ class Operations:
         stream: object = None,
     ) -> Work[A | None]:
         """Like `all_reduce` at `root`. Elsewhere the result is None, and nothing is written."""
-        if timeout is stream is None and (
-            work := self._shortcut(self._scope, Kind.REDUCE, op, root, x, out)
-        ):
+        if work := self._shortcut(self._scope, Kind.REDUCE, op, root, x, out, timeout, stream):
             return work
         request = Request(self._scope, "reduce", timeout, stream)
         root, array = request.peer("root", root), request.read(x)
@@ -133,8 +129,10 @@ class Operations:
         stream: object = None,
     ) -> Work[A]:
         """Reduce `x` over all ranks. The result is this rank's rows of that."""
-        if counts is stream is timeout is None and (
-            work := self._shortcut(self._scope, Kind.REDUCE_SCATTER, op, None, x, out)
+        if counts is None and (
+            work := self._shortcut(
+                self._scope, Kind.REDUCE_SCATTER, op, None, x, out, timeout, stream
+            )
         ):
             return work
         request = Request(self._scope, "reduce_scatter", timeout, stream)
@@ -148,8 +146,8 @@ class Operations:
         self, x: Any, *, root: int = 0, timeout: float | None = None, stream: object = None
     ) -> Work[Any]:
         """Copy the root's `x` into everyone's. Other ranks may pass None and get a new array."""
-        if timeout is stream is None and (
-            work := self._shortcut(self._scope, Kind.BROADCAST, None, root, x, None)
+        if work := self._shortcut(
+            self._scope, Kind.BROADCAST, None, root, x, None, timeout, stream
         ):
             return work
         request = Request(self._scope, "broadcast", timeout, stream)
@@ -182,8 +180,8 @@ class Operations:
         stream: object = None,
     ) -> Work[A]:
         """Join every rank's `x`, in rank order."""
-        if counts is stream is timeout is None and (
-            work := self._shortcut(self._scope, Kind.ALL_GATHER, None, 0, x, out)
+        if counts is None and (
+            work := self._shortcut(self._scope, Kind.ALL_GATHER, None, 0, x, out, timeout, stream)
         ):
             return work
         request = Request(self._scope, "all_gather", timeout, stream)
@@ -200,8 +198,8 @@ class Operations:
         stream: object = None,
     ) -> Work[A | None]:
         """Like `all_gather` at `root`. Elsewhere the result is None, and `out` is ignored."""
-        if counts is stream is timeout is None and (
-            work := self._shortcut(self._scope, Kind.GATHER, None, root, x, out)
+        if counts is None and (
+            work := self._shortcut(self._scope, Kind.GATHER, None, root, x, out, timeout, stream)
         ):
             return work
         request = Request(self._scope, "gather", timeout, stream)
@@ -218,8 +216,8 @@ class Operations:
         stream: object = None,
     ) -> Work[Any]:
         """Cut the root's `x` into a part for each rank. Other ranks pass None."""
-        if counts is stream is timeout is None and (
-            work := self._shortcut(self._scope, Kind.SCATTER, None, root, x, out)
+        if counts is None and (
+            work := self._shortcut(self._scope, Kind.SCATTER, None, root, x, out, timeout, stream)
         ):
             return work
         request = Request(self._scope, "scatter", timeout, stream)
@@ -252,8 +250,10 @@ class Operations:
 
         `counts` is what this rank sends; the work's `counts` is what it received.
         """
-        if counts is stream is timeout is None and (
-            work := self._shortcut(self._scope, Kind.ALL_TO_ALL, None, None, x, out)
+        if counts is None and (
+            work := self._shortcut(
+                self._scope, Kind.ALL_TO_ALL, None, None, x, out, timeout, stream
+            )
         ):
             return work
         request = Request(self._scope, "all_to_all", timeout, stream)
@@ -271,8 +271,8 @@ class Operations:
 
     def barrier(self, *, timeout: float | None = None, stream: object = None) -> Work[None]:
         """Arrive now. The work is done when all ranks have."""
-        if timeout is stream is None and (
-            work := self._shortcut(self._scope, Kind.BARRIER, None, None, None, None)
+        if work := self._shortcut(
+            self._scope, Kind.BARRIER, None, None, None, None, timeout, stream
         ):
             return work
         request = Request(self._scope, "barrier", timeout, stream)
@@ -284,9 +284,7 @@ class Operations:
         self, x: object, dst: int, *, timeout: float | None = None, stream: object = None
     ) -> Work[None]:
         """Send `x` to rank `dst`. The work is done only once that rank has called `recv`."""
-        if timeout is stream is None and (
-            work := self._shortcut(self._scope, Kind.SEND, None, dst, x, None)
-        ):
+        if work := self._shortcut(self._scope, Kind.SEND, None, dst, x, None, timeout, stream):
             return work
         request = Request(self._scope, "send", timeout, stream, collective=False)
         record = pack_call(Kind.SEND, request.read(x), peer=request.peer("dst", dst))
@@ -299,15 +297,16 @@ class Operations:
 
         If its last waiter is cancelled it consumes nothing: the message goes to the next `recv`.
         """
-        if timeout is stream is None and (
-            transfer := self._shortcut(self._scope, Kind.RECV, None, src, None, out)
+        if transfer := self._shortcut(
+            self._scope, Kind.RECV, None, src, None, out, timeout, stream
         ):
             return Receive(transfer, src, out)
         request = Request(self._scope, "recv", timeout, stream, collective=False)
         src, array = request.peer("src", src), request.write_unknown("out", out)
         transfer = request.operation(pack_call(Kind.RECV, array, peer=src))
+        transfer._streams = request.streams
         self._issue(request, transfer, (Kind.RECV, None, src, None, out))
-        return self._receiving(Receive(transfer, src, array, request.streams))
+        return self._receiving(Receive(transfer, src, array))
 
     def _receiving(self, receive: Receive[Any]) -> Work[Any]:
         return receive

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
-from aiocoll._api.operation import Operation, Streams
+from aiocoll._api.operation import Operation
 from aiocoll._api.procedure import Procedure, Recipe, in_background
 from aiocoll._api.work import Until, Work
 from aiocoll._arrays import create
@@ -69,7 +69,6 @@ class Receive(Work[T]):
         "_route",
         "_sequel",
         "_steps",
-        "_streams",
         "_transfer",
         "_unpack",
         "_waiters",
@@ -80,12 +79,11 @@ class Receive(Work[T]):
         transfer: Operation[Any],
         source: int,
         out: object = None,
-        streams: Streams = (),
         unpack: Callable[[Any], Recipe[T]] | None = None,
     ) -> None:
         routes = transfer._scope.routes
         self._route = route = routes.get(source) or routes.setdefault(source, Route())
-        self._transfer, self._out, self._streams, self._unpack = transfer, out, streams, unpack
+        self._transfer, self._out, self._unpack = transfer, out, unpack
         self._order = route.issued = route.issued + 1
         self._waiters = 0
         self._delivered = self._cancelled = False
@@ -233,8 +231,6 @@ class Receive(Work[T]):
         if self._out is None:
             return message  # type: ignore[no-any-return]
         runtime = transfer._scope.runtime
-        source = describe(message)
-        yield in_background(
-            runtime, runtime.backend.copy, source, describe(self._out), self._streams
-        )
+        source, streams = describe(message), getattr(transfer, "_streams", ())
+        yield in_background(runtime, runtime.backend.copy, source, describe(self._out), streams)
         return transfer._value  # type: ignore[no-any-return]

@@ -22,7 +22,7 @@ class Request:
     __slots__ = (
         "device_scalar",
         "given_stream",
-        "is_plain",
+        "has_counts",
         "name",
         "rank",
         "runtime",
@@ -52,7 +52,7 @@ class Request:
         self.timeout = scope.timeout
         if timeout is not None:
             self.timeout = as_seconds(f"{name}: timeout", timeout, zero_is_fine=True)
-        self.is_plain = timeout is None and stream is None  # and no counts
+        self.has_counts = False
         self.given_stream = stream is not None
         self.streams: Streams = ()
         if stream is not None:
@@ -85,7 +85,7 @@ class Request:
         """Return the rows for each rank, or nothing if they are to be equal."""
         if counts is None:
             return ()
-        self.is_plain = False
+        self.has_counts = True
         try:
             rows = tuple(map(operator.index, counts)) if isinstance(counts, Iterable) else None
         except TypeError:

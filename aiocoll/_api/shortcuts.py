@@ -1,12 +1,19 @@
 """Teaches the core to repeat a call without Python's checks; see `_native/python/shortcuts.c`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from aiocoll._api.operation import LateOperation, Operation
 from aiocoll._api.request import Request
+from aiocoll._api.scope import Scope
+from aiocoll._arrays import create
+from aiocoll._arrays.array import Array, Family
+from aiocoll._arrays.describe import describe
+from aiocoll._arrays.streams import stream_handle
+from aiocoll._native import _core
 
 _X, _OUT, _NEW, _NONE = range(4)
 # The kind, two more arguments that are compared by identity, x and out.
@@ -14,22 +21,51 @@ Call = tuple[int, object, object, Any, Any]
 
 
 def remember(call: Call, request: Request, operation: Operation[Any]) -> None:
-    """`operation` has passed all checks, and its call gave no counts, timeout or stream."""
-    runtime, source, target = request.runtime, request.source, request.target
+    """`operation` has passed all checks, and its call gave no counts."""
+    source, target = request.source, request.target
     _, first, second, x, out = call
     if (
-        not (x is None or type(x) is np.ndarray)
-        or (isinstance(operation, LateOperation) and target is None)
+        (isinstance(operation, LateOperation) and target is None)
         or not isinstance(first, str | int | None)
         or not isinstance(second, int | None)
-        or runtime.tally
-        or runtime.lent
         or (x is not None and x is out)
     ):
         return
     value = operation._value
     result = _NONE if value is None else _X if value is x else _OUT if value is out else _NEW
-    make = functools.partial(np.empty, value.shape, value.dtype) if result == _NEW else None
-    roles = _X if source else _NONE, result if target else _NONE, result
-    sizes = (array.nbytes if array else 0 for array in (source, target))
-    runtime.engine.remember(call, operation._record(), type(operation), make, roles, *sizes)
+    request.runtime.engine.remember(
+        request.scope,
+        call,
+        operation._record(),
+        type(operation),
+        _maker_of(target) if target and result == _NEW else None,
+        (_X if source else _NONE, result if target else _NONE, result),
+        source.nbytes if source else 0,
+        target.nbytes if target else 0,
+    )
+
+
+def _maker_of(result: Array) -> Callable[[], Any]:
+    like = result.shape, result.dtype, result.family
+    if result.device is not None:
+        return functools.partial(create.new_on_device, *like, result.device)
+    if result.family == Family.NUMPY:
+        return functools.partial(np.empty, result.shape, result.dtype.numpy)
+    return functools.partial(create.new_on_host, *like)
+
+
+def _glance(scope: Scope, x: object, stream_is_given: bool) -> tuple[object, ...] | None:
+    """Read an array for `_native/python/sights.c`. Raises, or returns None, unless it is plain."""
+    array = describe(x, stream_is_given)
+    place = 2 * array.family
+    if array.device is not None:
+        scope.runtime.backend.check_device_array(array)
+        place += 1
+        if array.address % array.dtype.itemsize:
+            return None
+    if array.strides:
+        return None
+    return array, array.dtype, place, array.shape, array.address, array.readonly, array.stream
+
+
+_core.set_readers(_glance, stream_handle)

@@ -109,8 +109,10 @@ def _read_jax(x: Any, stream_is_given: bool) -> Array:
 def _read_cuda_interface(x: Any, interface: dict[str, Any]) -> Array:
     if interface.get("mask") is not None:
         return _refuse_masked(x, False)
-    fields = interface.get("descr") or [("", "")]
-    dtype = dtypes.from_numpy(np.dtype(fields if fields[0][0] else interface["typestr"]))
+    if (fields := interface.get("descr")) and fields[0][0]:
+        dtype = dtypes.from_numpy(np.dtype(fields))
+    else:
+        dtype = dtypes.from_typestr(interface["typestr"])
     address, readonly = interface["data"]
     shape, strides = tuple(interface["shape"]), tuple(interface.get("strides") or ())
     # Before version 3 a producer could not name its stream, so take the one that waits for most.

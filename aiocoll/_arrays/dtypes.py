@@ -105,6 +105,11 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     return DType(encoded if isinstance(encoded, str) else json.dumps(encoded), dtype.itemsize)
 
 
+@functools.lru_cache(maxsize=1024)
+def from_typestr(typestr: str) -> DType:
+    return from_numpy(np.dtype(typestr))
+
+
 @functools.cache
 def from_torch(dtype: Any) -> DType:
     name = str(dtype).removeprefix(_TORCH_ONLY)

@@ -15,11 +15,13 @@ def _is_generic_torch_stream(stream: Any) -> bool:
 
 def stream_handle(stream: Any) -> int:
     if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
-        match protocol() if callable(protocol) else protocol:
-            case (0, int(handle)):
+        pair = protocol() if callable(protocol) else protocol
+        match pair:
+            # As a class pattern, the check would take longer than all the rest.
+            case (0, handle) if isinstance(handle, int):
                 pass
-            case other:
-                raise TypeError(f"stream's __cuda_stream__ gives {other!r}, not (0, handle)")
+            case _:
+                raise TypeError(f"stream's __cuda_stream__ gives {pair!r}, not (0, handle)")
     elif hasattr(stream, "cuda_stream"):  # PyTorch before it had the protocol
         handle = stream.cuda_stream
     elif _is_generic_torch_stream(stream):

@@ -16,6 +16,12 @@ MAX_REASON_BYTES: int
 
 def segment_bytes(size: int, with_slots: bool, /) -> int: ...
 def address_of(buffer: Any, /) -> int: ...
+def set_readers(array: object, stream: object, /) -> None:
+    """Give shortcuts the functions that read other arrays than NumPy's, and streams."""
+
+def device_of(function: int, pointer: int, /) -> tuple[int, int]:
+    """Call cuPointerGetAttribute, at `function`. Return its status and the pointer's GPU."""
+
 def new_turn() -> None:
     """Note that this thread's event loop has just had a turn."""
 
@@ -36,7 +42,16 @@ class Notifier:
 class Scope:
     def __init__(self, engine: Engine, name: bytes, timeout: float | None, /) -> None: ...
     def shortcut(
-        self, scope: object, kind: int, first: object, second: object, x: object, out: object, /
+        self,
+        scope: object,
+        kind: int,
+        first: object,
+        second: object,
+        x: object,
+        out: object,
+        timeout: object,
+        stream: object,
+        /,
     ) -> Any:
         """Repeat a call that the engine remembers, and return its submitted ticket, or None."""
 
@@ -119,6 +134,7 @@ class Engine:
     def close(self) -> None: ...
     def remember(
         self,
+        scope: object,
         call: tuple[int, object, object, Any, Any],
         record: bytes,
         ticket_type: type,
@@ -128,13 +144,16 @@ class Engine:
         output_bytes: int,
         /,
     ) -> None: ...
-    def forget(self) -> None: ...
+    def bar_shortcuts(self, is_barred: bool, /) -> None:
+        """Add a bar, or lift one. While there is any, every call is left to Python."""
     def start_watching(self) -> None:
         """All ranks have started, so from now on silence counts against them."""
     def exclude(self, rank: int, /) -> None: ...
     def is_excluded(self) -> bool: ...
     def pending(self, most: int, /) -> list[tuple[Any, int, list[int]]]:
         """Return the oldest unfinished tickets, each with its stage and the ranks it awaits."""
+    def issued(self) -> tuple[int, list[int], list[int]]:
+        """Count the collectives issued without matching, and each peer's sends and receives."""
     def stats(self) -> bytes: ...
     def peers(self) -> list[tuple[float, bool, bool, bool]]:
         """For each rank of the log: its silence, and if it has died, finished, seen the fault."""

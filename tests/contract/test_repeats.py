@@ -65,3 +65,58 @@ async def test_a_repeat_with_a_bad_argument_is_still_refused(comm):
     columns = np.ones((4, 2))
     await comm.all_reduce(columns[:, 0])
     assert_equal(columns, [[2, 1]] * 4)
+
+
+@on_ranks(2)
+async def test_tensors_are_repeated_as_tensors(comm):
+    import torch
+
+    for step in range(3):
+        x = torch.full((2, 2), step + comm.rank, dtype=torch.bfloat16)
+        joined = await comm.all_gather(x)
+        assert joined.dtype == torch.bfloat16, joined
+        assert joined.tolist() == [[step] * 2] * 2 + [[step + 1] * 2] * 2
+        assert await comm.all_reduce(x) is x
+        assert x.tolist() == [[2 * step + 1] * 2] * 2
+    # The same shape and dtype, but not the same memory layout, values or library.
+    assert (await comm.all_gather(torch.tensor([[1, 2], [3, 4]]).bfloat16().T))[0, 1] == 3
+    with pytest.raises(ValueError, match="negated"):
+        comm.all_reduce(torch._neg_view(x))
+    with pytest.raises(ValueError, match="neither the CPU nor"):
+        comm.all_reduce(x.to("meta"))
+    for _ in range(2):
+        for array in torch.ones(2), np.ones(2, np.float32).data:
+            wanted = torch.Tensor if torch.is_tensor(array) else np.ndarray
+            assert type(await comm.all_gather(array)) is wanted
+
+
+@on_ranks(2)
+async def test_a_repeat_has_its_own_timeout(comm):
+    x = np.ones(4)
+    await comm.all_reduce(x, timeout=30)
+    for bad, kind in (-1, ValueError), (float("nan"), ValueError), (True, TypeError):
+        with pytest.raises(kind, match="all_reduce: timeout"):
+            comm.all_reduce(x, timeout=bad)
+    await comm.all_reduce(x, timeout=10**30)
+    with comm.channel("late") as channel:
+        if comm.rank == 0:
+            with pytest.raises(aiocoll.OperationTimeoutError):
+                await channel.all_reduce(x, timeout=0.01)
+        await comm.barrier()
+
+
+@on_ranks(1)
+async def test_an_interrupt_while_an_array_is_read_is_not_swallowed(comm):
+    class Interrupted:
+        interrupts = 1
+
+        @property
+        def __array_interface__(self):
+            if self.interrupts:
+                self.interrupts -= 1
+                raise KeyboardInterrupt
+            return x.__array_interface__
+
+    await comm.all_reduce(x := np.ones(4))
+    with pytest.raises(KeyboardInterrupt):
+        comm.all_reduce(Interrupted())

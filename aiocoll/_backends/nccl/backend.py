@@ -262,7 +262,7 @@ class NcclBackend(Backend):
 
     def check_device_array(self, array: Array) -> None:
         if array.device == UNKNOWN_DEVICE:
-            array.device = self._device_of(array.address) if array.nbytes else self.device
+            array.device = cuda.device_of(array.address) if array.nbytes else self.device
         if array.device != self.device:
             raise ValueError(f"is on GPU {array.device}, but this rank uses GPU {self.device}")
         if array.strides:
@@ -270,14 +270,6 @@ class NcclBackend(Backend):
                 f"is a strided device array (shape {array.shape}, strides {array.strides} in "
                 "bytes), and NCCL takes only contiguous ones"
             )
-
-    def _device_of(self, address: int) -> int:
-        ordinal = cuda.driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        status, device = cuda.driver().cuPointerGetAttribute(ordinal, address)
-        if status:
-            error = cuda.failure("cuPointerGetAttribute", int(status))
-            raise ValueError(f"is not memory that CUDA knows, at {address:#x}: {error}")
-        return int(device)
 
     def check_reduction(self, dtype: DType, scales: bool) -> None:
         if dtype.name.startswith("float8"):

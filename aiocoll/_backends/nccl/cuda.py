@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiocoll._errors import BackendUnavailableError, CudaError
+from aiocoll._native import _core
 
 # The launcher calls these through pointers, and each version has the signature in gpu.h.
 _VERSIONS = {
@@ -83,6 +84,15 @@ def address(name: str) -> int:
     if not found:
         raise BackendUnavailableError(f"the NVIDIA driver is too old: it has no {name}")
     return found
+
+
+def device_of(pointer: int) -> int:
+    """Return the GPU that holds `pointer`. Calls on foreign arrays ask, so it skips cuda-python."""
+    status, device = _core.device_of(address("cuPointerGetAttribute"), pointer)
+    if status:
+        error = failure("cuPointerGetAttribute", status)
+        raise ValueError(f"is not memory that CUDA knows, at {pointer:#x}: {error}")
+    return device
 
 
 def relax_capture_mode() -> None:

@@ -308,6 +308,12 @@ static void start_directly(Engine *engine, Op *first) {
         for (int rank = 0; rank < size; rank++)
             if (call_is_collective(op->call) || rank == op->call->peer)
                 op_link(op, size, rank, op->entry, op->call, op->id);
+        if (call_is_collective(op->call))
+            engine->issued.collectives++;
+        else if (op->call->kind == KIND_SEND)
+            engine->issued.sent[op->call->peer]++;
+        else
+            engine->issued.received[op->call->peer]++;
         queue_push(&batch, op);
     }
     start_batch(engine, batch);

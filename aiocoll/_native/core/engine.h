@@ -63,6 +63,11 @@ typedef struct {
     bool dead;
 } Pulse;
 
+/* What has been issued without matching. */
+typedef struct {
+    uint64_t collectives, sent[MAX_RANKS], received[MAX_RANKS];
+} Issued;
+
 struct Engine {
     EngineOptions options;
     Backend *backend;
@@ -85,6 +90,7 @@ struct Engine {
     _Atomic unsigned unfinished;
     bool leaving;
     Stats stats[KINDS];
+    Issued issued;
 
     /* A root's alone. */
     Log log;

@@ -251,7 +251,7 @@ static void engine_dealloc(EngineObject *self) {
     }
     if (self->segment.obj)
         PyBuffer_Release(&self->segment);
-    Py_XDECREF(shortcuts_forget(self, NULL));
+    shortcuts_free(self);
     Py_XDECREF((PyObject *)self->root);
     free_object((PyObject *)self);
 }
@@ -265,12 +265,13 @@ static PyMethodDef engine_methods[] = {METHOD("reap", engine_reap_all, METH_NOAR
                                        METHOD("set_heap", engine_set_heap, METH_VARARGS),
                                        METHOD("close", engine_close, METH_NOARGS),
                                        METHOD("remember", shortcuts_remember, METH_VARARGS),
-                                       METHOD("forget", shortcuts_forget, METH_NOARGS),
+                                       METHOD("bar_shortcuts", shortcuts_bar, METH_O),
                                        METHOD("start_watching", engine_start_watching, METH_NOARGS),
                                        METHOD("exclude", engine_exclude, METH_O),
                                        METHOD("is_excluded", engine_is_excluded, METH_NOARGS),
                                        METHOD("pending", insight_pending, METH_O),
                                        METHOD("stats", insight_stats, METH_NOARGS),
+                                       METHOD("issued", insight_issued, METH_NOARGS),
                                        METHOD("peers", insight_peers, METH_NOARGS),
                                        METHOD("take_matched", handoff_take, METH_NOARGS),
                                        METHOD("complete", handoff_complete, METH_O),

@@ -34,6 +34,19 @@ PyObject *gpu_function_names(void) {
     return names;
 }
 
+PyObject *gpu_device_of(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    if (!expect_arguments("device_of", count, 2))
+        return NULL;
+    int (*ask)(void *, int, char *) = PyLong_AsVoidPtr(args[0]);
+    char *pointer = PyErr_Occurred() ? NULL : PyLong_AsVoidPtr(args[1]);
+    if (PyErr_Occurred())
+        return NULL;
+    int status, device = 0;
+    WITHOUT_GIL(status = ask(&device, GPU_POINTER_DEVICE_ORDINAL, pointer));
+    return Py_BuildValue("ii", status, device);
+}
+
 PyObject *gpu_start(EngineObject *self, PyObject *args) {
     PyObject *addresses, *stall_timeout;
     unsigned long long context, stream, comm, bounce, token;

@@ -47,6 +47,29 @@ PyObject *insight_stats(EngineObject *self, PyObject *unused) {
     return PyBytes_FromStringAndSize((const char *)stats, sizeof stats);
 }
 
+static PyObject *counts_to_list(const uint64_t *counts, int size) {
+    PyObject *list = PyList_New(size);
+    for (int rank = 0; list && rank < size; rank++) {
+        PyObject *item = PyLong_FromUnsignedLongLong(counts[rank]);
+        if (!item || PyList_SetItem(list, rank, item) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
+PyObject *insight_issued(EngineObject *self, PyObject *unused) {
+    (void)unused;
+    Issued issued = {0};
+    if (self->birth_forks == forks) {
+        engine_lock(&self->engine);
+        issued = self->engine.issued;
+        engine_unlock(&self->engine);
+    }
+    int size = self->engine.options.size;
+    return Py_BuildValue("KNN", (unsigned long long)issued.collectives,
+                         counts_to_list(issued.sent, size), counts_to_list(issued.received, size));
+}
+
 PyObject *insight_peers(EngineObject *self, PyObject *unused) {
     (void)unused;
     Engine *root = self->engine.root;

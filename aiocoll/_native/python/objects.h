@@ -15,6 +15,7 @@ typedef struct EngineObject {
     struct EngineObject *root; /* NULL unless it is a team */
     Py_buffer segment;
     Shortcut *shortcuts;
+    int shortcut_bars; /* reasons why each call needs Python's checks for now */
     bool ready, on_gpu;
     bool closed;          /* the engine must not be entered again */
     unsigned birth_forks; /* a forked child has the memory, but neither threads nor rights */
@@ -75,15 +76,18 @@ PyObject *new_turn(PyObject *module, PyObject *unused);
 void ticket_set_call(TicketObject *self, ScopeObject *scope, PyObject *record, uint64_t timeout);
 bool ticket_submit_alone(TicketObject *self);
 
-/* In shortcuts.c. */
+/* In shortcuts.c and sights.c. */
+PyObject *sights_set_readers(PyObject *module, PyObject *args);
 bool shortcuts_setup(void);
 PyObject *shortcuts_remember(EngineObject *self, PyObject *args);
-PyObject *shortcuts_forget(EngineObject *self, PyObject *unused);
+PyObject *shortcuts_bar(EngineObject *self, PyObject *is_barred);
+void shortcuts_free(EngineObject *self);
 PyObject *shortcuts_take(ScopeObject *self, PyObject *const *args, Py_ssize_t count);
 
 /* Methods of Engine that only the NCCL backend uses, in gpu.c. */
 bool mark_streams(EngineObject *self, Op *op, PyObject *streams);
 PyObject *gpu_function_names(void);
+PyObject *gpu_device_of(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *gpu_start(EngineObject *self, PyObject *args);
 PyObject *gpu_take_handle(EngineObject *self, PyObject *patience);
 PyObject *gpu_return_handle(EngineObject *self, PyObject *unused);
@@ -107,4 +111,5 @@ PyObject *ticket_reduce(TicketObject *self, PyObject *args);
 /* Methods of Engine that show what is going on, in insight.c. */
 PyObject *insight_pending(EngineObject *self, PyObject *most);
 PyObject *insight_stats(EngineObject *self, PyObject *unused);
+PyObject *insight_issued(EngineObject *self, PyObject *unused);
 PyObject *insight_peers(EngineObject *self, PyObject *unused);

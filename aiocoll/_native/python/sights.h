@@ -1,0 +1,31 @@
+/* A quick look at a call's arrays and stream, for shortcuts.c.
+ *
+ * A NumPy array is read here. All others are read by Python, so that there is one reader of each.
+ */
+#pragma once
+
+#include "objects.h"
+
+#define MOST_AXES 5
+
+/* All that a call's checks depend on, but for addresses. It has no padding, so memcmp compares it.
+ */
+typedef struct {
+    PyObject *dtype;  /* compared by identity; NULL where there is no array */
+    Py_ssize_t place; /* the array's library, and in the lowest bit whether it is on the device */
+    Py_ssize_t ndim, shape[MOST_AXES];
+} Form;
+
+typedef struct {
+    PyObject *keeper; /* a reference that keeps the memory and the dtype alive, or NULL */
+    char *address;
+    bool writable, on_device, has_stream;
+    void *stream;
+} Sight;
+
+bool sights_setup(void);
+
+/* These two return false for what must take the long way, where Python puts any fault into words.
+ * An exception is left set only if it is no fault of the arguments, such as Ctrl-C. */
+bool see_array(PyObject *scope, PyObject *array, bool stream_is_given, Form *form, Sight *sight);
+bool see_stream(PyObject *stream, void **handle);

@@ -173,7 +173,7 @@ async def digests_of_reductions(comm):
 @pytest.mark.parametrize("kernels", ["baseline", "avx2"])
 def test_the_narrower_kernels_give_the_same_bits(kernels):
     best, usual = pool_for("shm").run(digests_of_reductions, 3)[0]
-    if best in (kernels, "baseline"):
+    if best in (kernels, "baseline") or (best, kernels) == ("neon", "avx2"):
         pytest.skip(f"this processor has none wider than {best}")
     with fresh_pool(pool_for("shm"), AIOCOLL_KERNELS=kernels) as portable:
         assert portable.run(digests_of_reductions, 3)[0] == (kernels, usual)

@@ -81,11 +81,16 @@ static Combine *combine_natively = combine_baseline;
 static const char *chosen = "baseline";
 
 void kernels_setup(void) {
-#if defined(__x86_64__)
     const char *most = getenv("AIOCOLL_KERNELS") ?: "";
-    if (strcmp(most, "baseline") == 0 || !__builtin_cpu_supports("avx2"))
+    if (strcmp(most, "baseline") == 0)
         return;
-    minifloat_setup(true); /* every processor with AVX2 has F16C */
+#if defined(__aarch64__)
+    minifloat_use_vectors();
+    chosen = "neon";
+#elif defined(__x86_64__)
+    if (!__builtin_cpu_supports("avx2"))
+        return;
+    minifloat_use_vectors(); /* every processor with AVX2 has F16C */
     bool wide = strcmp(most, "avx2") != 0 && __builtin_cpu_supports("avx512bw") &&
                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     combine_natively = wide ? combine_avx512 : combine_avx2;

@@ -4,6 +4,8 @@
 #include <pthread.h>
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 /* The value of `bits` without its sign, in a format with no special values. */
@@ -67,16 +69,30 @@ narrow_halves_f16c(loose_u16 *into, const float *from, size_t count) {
     for (; i < count; i++)
         into[i] = _cvtss_sh(from[i], 0);
 }
+#elif defined(__aarch64__)
+static void widen_halves_neon(float *into, const loose_u16 *from, size_t count) {
+    size_t i = 0;
+    for (; i + 4 <= count; i += 4)
+        vst1q_f32(into + i, vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8((const void *)(from + i)))));
+    widen_halves_portably(into + i, from + i, count - i);
+}
+
+static void narrow_halves_neon(loose_u16 *into, const float *from, size_t count) {
+    size_t i = 0;
+    for (; i + 4 <= count; i += 4)
+        vst1_u8((void *)(into + i), vreinterpret_u8_f16(vcvt_f16_f32(vld1q_f32(from + i))));
+    narrow_halves_portably(into + i, from + i, count - i);
+}
 #endif
 
-void minifloat_setup(bool has_f16c) {
+void minifloat_use_vectors(void) {
 #if defined(__x86_64__)
-    if (has_f16c) {
-        widen_halves = widen_halves_f16c;
-        narrow_halves = narrow_halves_f16c;
-    }
+    widen_halves = widen_halves_f16c;
+    narrow_halves = narrow_halves_f16c;
+#elif defined(__aarch64__)
+    widen_halves = widen_halves_neon;
+    narrow_halves = narrow_halves_neon;
 #endif
-    (void)has_f16c;
 }
 
 /* Indexed by number - E4M3, and by the bits of a byte or of a half without its sign. */

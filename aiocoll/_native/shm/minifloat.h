@@ -25,7 +25,8 @@ static inline uint16_t float_to_bfloat(float value) {
     return (uint16_t)(value != value ? 0x7fff : rounded);
 }
 
-void minifloat_setup(bool has_f16c);
+/* On x86 that takes F16C. */
+void minifloat_use_vectors(void);
 
 /* For F16, BF16, E4M3 and E5M2. As on a GPU, an 8-bit result is first rounded to half precision,
  * and one that is too large becomes the largest finite value. */

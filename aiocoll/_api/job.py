@@ -229,7 +229,7 @@ class Job:
                 self.agent.call(self.council.leave, plan.name)
             self._let_go()
 
-        runtime.when_closed(forget)
+        runtime.service.when_closed(forget)
         return runtime
 
     def adopt(self, runtime: Runtime, parent_ranks: Sequence[int | None]) -> Communicator:

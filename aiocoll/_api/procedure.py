@@ -52,7 +52,7 @@ def _keeping(promise: Promise[T], function: Callable[..., T], *args: Any) -> Non
 def in_background(runtime: Runtime, function: Callable[..., T], *args: Any) -> Promise[T]:
     """Run something that may block for a while, off the loop and in turn with others."""
     promise: Promise[T] = Promise()
-    runtime.in_background(lambda: _keeping(promise, function, *args))
+    runtime.service.in_background(lambda: _keeping(promise, function, *args))
     return promise
 
 
@@ -102,7 +102,7 @@ class Procedure(Promise[T]):
             if ticket is None:
                 self._step()
                 continue
-            if ticket is not self._watched and self._runtime.after(ticket, self._resume):
+            if ticket is not self._watched and self._runtime.service.after(ticket, self._resume):
                 self._watched = ticket
             if ticket._stage() != Stage.DONE:
                 return ticket

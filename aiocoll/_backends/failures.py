@@ -7,11 +7,13 @@ from aiocoll._backends.records import NO_PEER, Call, Entry, unpack_call, unpack_
 from aiocoll._control.obituaries import Obituaries
 from aiocoll._errors import (
     AiocollError,
+    BackendError,
     ClosedError,
     MismatchError,
     OperationTimeoutError,
     PeerLostError,
     name_ranks,
+    summarize,
 )
 from aiocoll._native._core import Ticket
 from aiocoll._native.constants import EntryType, Kind, Outcome
@@ -176,3 +178,11 @@ def prefixed(subject: str, error: AiocollError) -> AiocollError:
     again = error._again()
     again.args = (f"{subject}: {error}",)
     return again
+
+
+def as_failure(raised: Exception) -> AiocollError:
+    if isinstance(raised, AiocollError):
+        return raised
+    error = BackendError(summarize(raised))
+    error.__cause__ = raised
+    return error

@@ -1,17 +1,12 @@
-"""One rank's engine and backend, and the thread that sees them from opening to closing."""
+"""One rank's engine and backend, and whether they are open, closing or broken."""
 
-import atexit
 import contextlib
-import logging
 import mmap
 import os
-import select
-import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +14,7 @@ from aiocoll._arrays.array import Array
 from aiocoll._backends import failures
 from aiocoll._backends.protocol import Backend
 from aiocoll._backends.records import CLOSING, KIND_NAMES, pack_reason, unpack_entry
+from aiocoll._backends.service import Service
 from aiocoll._backends.tally import Tally
 from aiocoll._backends.trace import Trace
 from aiocoll._control.messages import Plan
@@ -33,16 +29,8 @@ from aiocoll._errors import (
     summarize,
 )
 from aiocoll._native import _core
-from aiocoll._native.constants import EntryType, Stage
-from aiocoll._wakeup import Dispatcher, Flag, block_on
-
-logger = logging.getLogger("aiocoll")
-
-# Arrays of finished work that nobody awaited are let go at least this often.
-_LONGEST_SLEEP = 1.0
-_PATIENCE_FOR_RELEASE = 0.25
-_PATIENCE_AT_EXIT = 10.0
-_live: set["Runtime"] = set()
+from aiocoll._native.constants import EntryType
+from aiocoll._wakeup import Flag
 
 
 @dataclass
@@ -79,7 +67,6 @@ class Runtime:
         self.open_error: AiocollError | None = None
         self.close_error: AiocollError | None = None
         self.was_adopted = False
-        self._before_closed: list[Callable[[], object]] | None = []  # None once closed
         self.procedures: set[object] = set()  # work that has further steps to issue
         # The arrays of objects that are being sent. They move later than their place in the order.
         self.lent: dict[object, tuple[str, list[Array]]] = {}
@@ -91,9 +78,7 @@ class Runtime:
         self._failure: AiocollError | None = None
         self._aborted = False
         self._lock = threading.RLock()
-        self._chores = ThreadPoolExecutor(1, "aiocoll-chores")
-        self._dispatcher: Dispatcher | None = Dispatcher()
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.service = Service(self)
         self._resources = contextlib.ExitStack()
         if isinstance(place, Team):
             self._join_parent(place)
@@ -107,12 +92,10 @@ class Runtime:
         )
         backend.runtime = self
         self._open_by = time.monotonic() + settings.connect_timeout
-        self._thread = threading.Thread(target=self._run, name="aiocoll-service", daemon=True)
-        _live.add(self)
         if parent:
             parent.children.add(self)
-            parent.ring()
-        self._thread.start()
+            parent.service.ring()
+        self.service.start()
 
     def _take_seat(self, seat: Seat) -> None:
         self.seat, self.root, self._team = seat, self, 0
@@ -129,7 +112,7 @@ class Runtime:
             log_rank=seat.log_rank,
             doorbells=seat.doorbells,
             lifelines=seat.lifelines,
-            service_fd=self._bell,
+            service_fd=self.service.bell,
             rank=self.rank,
             size=self.size,
             direct=self.unmatched,
@@ -150,7 +133,7 @@ class Runtime:
         else:
             self.root_ranks = [self.parent.root_ranks[rank] for rank in self.parent_ranks]
         self.engine = self.root.engine.team(
-            team.number, self.root_ranks, self.rank, team.handle, self._bell
+            team.number, self.root_ranks, self.rank, team.handle, self.service.bell
         )
 
     @property
@@ -171,7 +154,7 @@ class Runtime:
 
     def fail(self, raised: Exception) -> None:
         """End the communicator because of a failure on this rank."""
-        error = _as_failure(raised)
+        error = failures.as_failure(raised)
         with self._lock:
             if self._failure is None and not self._aborted:
                 self._failure = error
@@ -188,7 +171,7 @@ class Runtime:
         for child in self.children.copy():
             child.abort(reason)
         self.ends.set()
-        self.ring()
+        self.service.ring()
 
     def _break(self, reason: str, error: AiocollError) -> None:
         if self.unmatched and self.root is not self and not self.quiet.is_set():
@@ -210,41 +193,17 @@ class Runtime:
             for scope in filter(None, [each() for each in self.scopes.valuerefs()]):
                 scope.close(CLOSING)
         self.ends.set()
-        self.ring()
+        self.service.ring()
 
     def leave(self, reason: str = "") -> None:
         """Tell the others that this rank issues no more work."""
         farewell = self.tally.farewell() if self.tally else pack_reason(reason)
         self.engine.announce(EntryType.LEAVE, farewell)
 
-    def ring(self) -> None:
-        with self._lock:
-            if self._dispatcher:
-                os.eventfd_write(self._bell, 1)
-
-    def after(self, ticket: _core.Ticket, callback: Callable[[], object]) -> bool:
-        """Have the service thread call back when `ticket` is done. False if it is done already."""
-        with self._lock:
-            dispatcher = self._dispatcher
-            return bool(dispatcher and dispatcher.watch(ticket, Stage.DONE, callback))
-
-    def when_closed(self, callback: Callable[[], object]) -> None:
-        with self._lock:
-            if self._before_closed is not None:
-                return self._before_closed.append(callback)
-        callback()
-
     def retire(self, procedure: object) -> None:
         self.procedures.discard(procedure)
         if self.closing:
-            self.ring()
-
-    def in_background(self, chore: Callable[[], object]) -> None:
-        """Run something that may block, off the loop and without holding up an abort."""
-        try:
-            self._chores.submit(chore)
-        except RuntimeError:  # the communicator has closed, or the interpreter is exiting
-            chore()
+            self.service.ring()
 
     def check_opening(self) -> None:
         """Raise if the backend should give up opening."""
@@ -255,103 +214,6 @@ class Runtime:
                 f"{self.backend.name} did not finish connecting within connect_timeout "
                 f"({self.settings.connect_timeout:g} s)"
             )
-
-    # ---- The service thread ----
-
-    def _run(self) -> None:
-        try:
-            self.open_error = self._guarded(self.backend.open)
-            if self.open_error is None:
-                self.opened.set()
-                self._guarded(self._serve_until_the_end)
-            self.ends.set()
-            self._serve_while(lambda: self.children and self.engine.fault() is None)
-            if self.engine.fault() is None:
-                self.close_error = self._guarded(self.backend.finalize)
-            give_up_at = time.monotonic() + self.settings.peer_timeout
-            self._serve_while(self._peers_unaware, give_up_at, nap=0.002)
-            if self.engine.fault() is not None and (error := self._guarded(self.backend.abort)):
-                logger.error("Rank %d could not abort cleanly: %s", self.rank, error)
-            self._serve_while(self.engine.unfinished)
-            self.quiet.set()
-            self.opened.set()
-            # Until its user closes it, a broken communicator still shows that this rank is alive.
-            self._serve_while(lambda: not self.closing or self.procedures or self.children)
-        finally:
-            self._shut_down()
-
-    def _peers_unaware(self) -> bool:
-        """A rank that has not heard of the fault would take what aborted kernels send for data."""
-        if self.root is not self or self.engine.fault() is None:
-            return False
-        patience = self.settings.peer_timeout / 2
-        return any(
-            not (dead or finished or knows or silence >= patience)
-            for silence, dead, finished, knows in self.engine.peers()
-        )
-
-    def _guarded(self, step: Callable[[], None]) -> AiocollError | None:
-        try:
-            step()
-        except Exception as raised:
-            self.fail(raised)
-            return _as_failure(raised)
-        return None
-
-    def _serve_while(
-        self,
-        condition: Callable[[], object],
-        give_up_at: float | None = None,
-        nap: float = _LONGEST_SLEEP,
-    ) -> bool:
-        """Return True once `condition` no longer holds, or False if time ran out first."""
-        assert self._dispatcher is not None
-        poller = select.poll()
-        poller.register(self._bell, select.POLLIN)
-        poller.register(self._dispatcher.fileno(), select.POLLIN)
-        while True:
-            self._attend()
-            if not condition():
-                return True
-            # An entry that has found room in the log, or a failed transfer's end, rings no bell.
-            draining = (self.closing or self.engine.fault()) and self.engine.unfinished()
-            sleep = min(nap, 0.01) if draining else nap
-            if give_up_at is not None:
-                if (left := give_up_at - time.monotonic()) <= 0:
-                    return False
-                sleep = min(sleep, left)
-            for fd, _ in poller.poll(1000 * sleep):
-                if fd == self._bell:
-                    os.eventfd_read(self._bell)
-
-    def _attend(self) -> None:
-        assert self._dispatcher is not None
-        if self._failure is None and (trouble := self.engine.trouble()):
-            self.fail(self.explain(*trouble))
-        for child in self.children.copy():
-            self._hand_down(child)
-        if self.tally:
-            self.tally.hear_departures()
-            if self.engine.unfinished() and (desertion := self.tally.desertion()):
-                self.fail(desertion)
-        self.backend.serve()
-        self._reap()
-        self._dispatcher.dispatch()
-
-    def _hand_down(self, child: "Runtime") -> None:
-        if child.engine.fault() is None and (error := self.ending()):
-            bequest = failures.bequest(failures.inherited(error, child.parent_ranks))
-            child.engine.announce(EntryType.INHERITED, bequest.encode())
-        if self.closing and not child.closing:
-            child.close()
-
-    def _reap(self) -> None:
-        reaped = self.engine.reap()
-        for work in reaped:
-            if work._outcome():
-                work._note_failure()
-        if self._trace and reaped:
-            self._trace.add(reaped)
 
     def explain(self, what: str, code: int) -> AiocollError:
         if what == "memory":
@@ -368,87 +230,40 @@ class Runtime:
             )
         return self.backend.explain(what, code)
 
-    def _serve_until_the_end(self) -> None:
-        """Return when the communicator has broken, or has closed with no work left."""
+    def attend(self) -> None:
+        """On the service thread: act on what the engine has to tell."""
+        if self._failure is None and (trouble := self.engine.trouble()):
+            self.fail(self.explain(*trouble))
+        for child in self.children.copy():
+            self._hand_down(child)
+        if self.tally:
+            self.tally.hear_departures()
+            if self.engine.unfinished() and (desertion := self.tally.desertion()):
+                self.fail(desertion)
+        self.backend.serve()
+        self.reap()
 
-        def healthy() -> bool:
-            return self.engine.fault() is None
+    def _hand_down(self, child: "Runtime") -> None:
+        if child.engine.fault() is None and (error := self.ending()):
+            bequest = failures.bequest(failures.inherited(error, child.parent_ranks))
+            child.engine.announce(EntryType.INHERITED, bequest.encode())
+        if self.closing and not child.closing:
+            child.close()
 
-        def busy() -> bool:
-            return healthy() and self.engine.unfinished() > 0
+    def reap(self) -> None:
+        reaped = self.engine.reap()
+        for work in reaped:
+            if work._outcome():
+                work._note_failure()
+        if self._trace and reaped:
+            self._trace.add(reaped)
 
-        self._serve_while(lambda: healthy() and not self.closing)
-        give_up_at = time.monotonic() + self.settings.peer_timeout
-        self._serve_while(lambda: healthy() and self.procedures, give_up_at)
-        self.leave()
-        if self._serve_while(busy, give_up_at):
-            return
-        self.engine.announce(EntryType.GIVE_UP, b"")
-        if not self._serve_while(busy, time.monotonic() + min(1, self.settings.peer_timeout)):
-            self.abort("it was closing, and its work did not finish within peer_timeout")
-
-    def _shut_down(self) -> None:
-        self.engine.close()
-        with self._lock:
-            dispatcher, self._dispatcher = self._dispatcher, None
-        while dispatcher and dispatcher.dispatch():
-            pass
-        self._reap()
-        os.close(self._bell)
+    def stop_watching_peers(self) -> None:
         self.ending()  # while it can still learn how a rank died
         self._obituaries.close()
-        del dispatcher
-        # NCCL's Destroy waits for the other ranks of this host, which may close much later.
-        impatience = threading.Timer(_PATIENCE_FOR_RELEASE, self._declare_closed)
-        with contextlib.suppress(RuntimeError):  # no thread starts while the interpreter exits
-            impatience.start()
-        self._chores.shutdown()
-        try:
-            self.backend.release()
-        except Exception as raised:
-            with self._lock:
-                if self._before_closed is None or self.engine.fault():
-                    logger.error("Rank %d could not release everything: %s", self.rank, raised)
-                else:
-                    self.close_error = _as_failure(raised)
-        impatience.cancel()
-        self._declare_closed()
-        _live.discard(self)
 
-    def _declare_closed(self) -> None:
-        with self._lock:
-            callbacks, self._before_closed = self._before_closed, None
-        if callbacks is None:
-            return
+    def leave_place(self) -> None:
         self._resources.close()
         if self.parent:
             self.parent.children.discard(self)
-            self.parent.ring()
-        for callback in callbacks:
-            callback()
-        for flag in (self.opened, self.ends, self.quiet, self.closed):
-            flag.set()
-
-
-def _as_failure(raised: Exception) -> AiocollError:
-    if isinstance(raised, AiocollError):
-        return raised
-    error = BackendError(summarize(raised))
-    error.__cause__ = raised
-    return error
-
-
-@atexit.register
-def _close_at_exit() -> None:
-    """Peers should hear that this rank closed, or what it raised, and not that it died."""
-    uncaught: Any = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    runtimes = [runtime for runtime in _live.copy() if not runtime.forked]
-    for runtime in runtimes:
-        if uncaught is not None and not runtime.closing:
-            runtime.abort(summarize(uncaught))
-        runtime.close()
-    for runtime in runtimes:
-        block_on(runtime.closed, runtime.settings.peer_timeout + _PATIENCE_AT_EXIT)
-    give_up_at = time.monotonic() + _PATIENCE_AT_EXIT
-    for runtime in runtimes:
-        runtime._thread.join(max(0, give_up_at - time.monotonic()))
+            self.parent.service.ring()

@@ -102,7 +102,7 @@ class NcclBackend(Backend):
 
     def serve(self) -> None:
         while (work := self.runtime.engine.take_lacking()) is not None:
-            self.runtime.in_background(functools.partial(self._provide, work))
+            self.runtime.service.in_background(functools.partial(self._provide, work))
 
     def _provide(self, work: Any) -> None:
         try:

@@ -1,11 +1,12 @@
 """Each stated limit is well above real use, and is refused by name with nothing sent."""
 
 import itertools
+import resource
 
 import numpy as np
 
 import aiocoll
-from tests.contract.checks import MIB, assert_equal, assert_works, meet, own, raises
+from tests.contract.checks import MIB, assert_equal, assert_works, kibibytes_in, meet, own, raises
 from tests.harness import backends, on_ranks
 
 # These are counted above the backends.
@@ -81,3 +82,16 @@ async def test_the_size_and_depth_of_an_object(comm):
     await meet(comm)
     for value in (nested(64), bytes(16 * MIB)):
         assert_equal(await comm.broadcast_object(value), value)
+
+
+@on_ranks(2, backends=["shm"])
+async def test_empty_names_a_limit_on_address_space(comm):
+    usual = resource.getrlimit(resource.RLIMIT_AS)
+    in_use = 1024 * kibibytes_in("/proc/self/status", "VmSize")
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + 256 * MIB, usual[1]))
+    try:
+        with raises(MemoryError, "empty", "ulimit -v"):
+            comm.empty(4, np.float32)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, usual)
+    assert_equal((await comm.empty(4, np.float32)).shape, (4,))

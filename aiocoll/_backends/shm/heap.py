@@ -26,7 +26,14 @@ class Heap:
         self._share = min(memory, _ADDRESS_SPACE // size) // mmap.PAGESIZE * mmap.PAGESIZE
         self.nbytes = size * self._share
         os.ftruncate(fd, self.nbytes)
-        self._map = mmap.mmap(fd, self.nbytes)
+        try:
+            self._map = mmap.mmap(fd, self.nbytes)
+        except OSError as error:
+            raise MemoryError(
+                f"empty: cannot reserve {self.nbytes >> 30} GiB of addresses for the ranks' shared "
+                f"memory ({error.strerror}). They cost no memory: raise `ulimit -v`, or pass "
+                "ordinary arrays"
+            ) from None
         self.address = _core.address_of(self._map)
         self._lock = threading.Lock()
         self._free = [(rank * self._share, self._share)]  # offsets and lengths, in order

@@ -101,6 +101,20 @@ def test_each_public_name_is_on_its_page(module, page):
     assert names - set(re.findall(r"\w+", " ".join(code))) == set()
 
 
+def test_no_kind_of_work_has_more_public_members_than_work():
+    def kinds(base):
+        for kind in base.__subclasses__():
+            yield kind
+            yield from kinds(kind)
+
+    for kind in kinds(aiocoll.Work):
+        if kind.__module__.startswith("aiocoll._api"):
+            extra = {name for name in dir(kind) if not name.startswith("_")} - set(
+                dir(aiocoll.Work)
+            )
+            assert not extra, kind
+
+
 def test_the_package_is_typed_and_knows_its_version():
     assert (PACKAGE / "py.typed").exists()
     assert aiocoll.__version__ == importlib.metadata.version("aiocoll")

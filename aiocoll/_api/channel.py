@@ -23,6 +23,7 @@ class Channel(ObjectOperations):
 
     Leaving its block withdraws this rank's unmatched receives; its other work goes on. Peers'
     operations that this rank never joined raise `ClosedError`, with the block's exception if any.
+    `Communicator.channel` makes one; the constructor is not public.
     """
 
     def __init__(self, registry: "Channels", key: Key, scope: Scope) -> None:

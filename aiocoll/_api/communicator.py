@@ -33,7 +33,7 @@ _MOST_AXES = 64
 
 
 class Communicator(ObjectOperations):
-    """Made by `connect`. Any thread may use it."""
+    """Made by `connect`; the constructor is not public. Any thread may use it."""
 
     def __init__(self, runtime: Runtime, job: "Job", parent_ranks: Sequence[int | None]) -> None:
         self._runtime, self._job = runtime, job
@@ -186,7 +186,7 @@ class Communicator(ObjectOperations):
         if array.device is not None and array.nbytes:
             return in_background(self._runtime, run)
         done: Promise[A] = Promise()
-        done.succeed(x)
+        done._succeed(x)
         return done
 
     # ---- Closing ----

@@ -58,7 +58,8 @@ class Group(Operations):
 
     Nothing is issued if the block raises. Its collectives take one place in the order, and match
     or fail together; its sends and receives match singly. Awaiting it gives the list of results,
-    or raises the first error once all members are done.
+    or raises the first error once all members are done. `group()` makes one; the constructor is not
+    public.
     """
 
     def __init__(self, scope: Scope) -> None:

@@ -22,9 +22,9 @@ class Loan:
 
         def recipe() -> Recipe[None]:
             try:
-                granted.succeed((yield in_thread(self._backend.lend_handle)))
+                granted._succeed((yield in_thread(self._backend.lend_handle)))
             except Exception as error:
-                return granted.fail(error)
+                return granted._fail(error)
             yield self._returned
             yield in_thread(self._backend.return_handle)
 
@@ -32,7 +32,7 @@ class Loan:
         return granted
 
     def _give_back(self) -> Work[None]:
-        self._returned.succeed(None)
+        self._returned._succeed(None)
         return self._loan
 
     def __enter__(self) -> int:

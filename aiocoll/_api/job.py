@@ -97,9 +97,9 @@ class Job:
                 ClosedError("connecting was cancelled") if task.cancelled() else task.exception()
             )
             if isinstance(error, Exception):
-                self._let_go(lambda: promise.fail(error))
+                self._let_go(lambda: promise._fail(error))
             else:
-                self._let_go(lambda: promise.succeed(task.result()))
+                self._let_go(lambda: promise._succeed(task.result()))
 
         def begin() -> None:
             task = self.agent.spawn(start())

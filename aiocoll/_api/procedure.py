@@ -23,11 +23,11 @@ class Promise(Work[T]):
         self._failure: Failure | None = None
         self._quiet = quiet
 
-    def succeed(self, value: T) -> None:
+    def _succeed(self, value: T) -> None:
         self._value = value
         self._finished.set()
 
-    def fail(self, error: Exception) -> None:
+    def _fail(self, error: Exception) -> None:
         self._failure = Failure(error, seen=self._quiet or isinstance(error, ClosedError))
         self._finished.set()
 
@@ -44,9 +44,9 @@ def _keeping(promise: Promise[T], function: Callable[..., T], *args: Any) -> Non
     try:
         value = function(*args)
     except Exception as error:
-        promise.fail(error)
+        promise._fail(error)
     else:
-        promise.succeed(value)
+        promise._succeed(value)
 
 
 def in_background(runtime: Runtime, function: Callable[..., T], *args: Any) -> Promise[T]:
@@ -119,11 +119,11 @@ class Procedure(Promise[T]):
                 self._awaited = self._recipe.send(value)
             return
         except StopIteration as stop:
-            self.succeed(stop.value)
+            self._succeed(stop.value)
         except Exception as error:
-            self.fail(error)
+            self._fail(error)
         except BaseException:
-            self.fail(ClosedError("the work was interrupted between two of its steps"))
+            self._fail(ClosedError("the work was interrupted between two of its steps"))
             self._runtime.retire(self)
             # Peers would wait for its next step for ever.
             self._runtime.abort("it was interrupted in the middle of an operation")

@@ -35,7 +35,10 @@ Bid = tuple[int, int, int]
 
 
 class Mesh(Mapping[str, "Communicator"]):
-    """Maps each axis's name to the communicator of the ranks that differ only along it."""
+    """Maps each axis's name to the communicator of the ranks that differ only along it.
+
+    `Communicator.mesh` makes one; the constructor is not public.
+    """
 
     def __init__(
         self, shape: dict[str, int], coordinates: dict[str, int], axes: "dict[str, Communicator]"

@@ -53,6 +53,28 @@ async def test_buffers_from_empty_mix_with_plain_ones(comm, layouts):
     await check_cases(comm, cases, arena_bytes=4 * MIB)
 
 
+@on_ranks(2, 3, 4, backends=["shm"])
+async def test_views_of_shared_memory_are_reduced_in_place_wherever_they_start_and_end(comm):
+    memory, ranks = await comm.empty(MIB, np.uint8), np.arange(comm.size)
+    starts = [0 * ranks, 4096 * ranks, 8 + 0 * ranks, 4095 - 1001 * ranks]
+    ops = itertools.cycle(["sum", "max", aiocoll.PreMulSum(comm.rank + 2)])
+    for start, count, op in zip(
+        [each[comm.rank] for each in starts] * 5,
+        np.repeat([2049, 2560, 4096, 4607, 70_001], 4),
+        ops,
+        strict=False,
+    ):
+        memory[:] = 0xCD
+        everyone = np.random.default_rng(count).integers(-(2**40), 2**40, (comm.size, count))
+        x = memory[start : start + 8 * count].view(np.int64)
+        x[:] = everyone[comm.rank]
+        await comm.all_reduce(x, op=op)
+        weights = 1 if op == "sum" else ranks[:, None] + 2
+        expected = everyone.max(0) if op == "max" else (weights * everyone).sum(0)
+        assert np.array_equal(x, expected), (start, count, op)
+        assert_filled(np.delete(memory, slice(start, start + x.nbytes)), 0xCD)
+
+
 @on_ranks(4)
 async def test_parts_of_very_different_sizes(comm):
     cases = [

@@ -81,3 +81,32 @@ async def test_a_frozen_rank_that_wakes_changes_no_survivors_array(comm):
     await survivors.grow(1)  # by then it has done all that it was going to
     for array in arrays:
         assert_filled(array, 7)
+
+
+@on_ranks(2, backends=["shm"], peer_timeout=PEER_TIMEOUT)
+async def test_a_rank_frozen_while_it_writes_a_peers_array_cannot_reach_it_later(comm):
+    """In place on shared arrays, each rank writes its part of the result into all of them."""
+    memory = await comm.empty(128 * MIB, np.uint8)
+    x, neighbours = memory[100:-100], [memory[:100], memory[-100:]]
+    memory[:] = comm.rank
+    pids = await strike(comm, [])
+    work = comm.all_reduce(x, op="max")
+    if comm.rank == 1:
+        with pytest.raises(aiocoll.PeerLostError):
+            await work
+            await comm.recv(1)
+        with pytest.raises(aiocoll.PeerLostError, match="gone on without this rank"):
+            await comm.shrink()
+        await comm.aclose()
+        return await (await aiocoll.join()).aclose()
+    once_it_moves(x[len(x) // 2 + MIB :], work)
+    os.kill(pids[1], signal.SIGSTOP)
+    with pytest.raises(aiocoll.PeerLostError):
+        await work
+        await comm.recv(0)
+    x[:] = 7
+    survivors = await comm.shrink()
+    os.kill(pids[1], signal.SIGCONT)
+    await survivors.grow(1)  # by then it has done all that it was going to
+    assert_filled(x, 7)
+    assert_filled(np.concatenate(neighbours), 0)

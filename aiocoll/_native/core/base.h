@@ -71,3 +71,9 @@ static inline Ranks ranks_all(int size) {
         ranks_add(&all, rank);
     return all;
 }
+
+static inline Ranks ranks_but(int size, int left_out) {
+    Ranks others = ranks_all(size);
+    others.words[left_out / 64] &= ~(1ull << left_out % 64);
+    return others;
+}

@@ -72,8 +72,9 @@ struct Op {
     union {
         bool handed_off;
         struct {
-            bool two_phase, split, bulk, starved;
+            bool joint, duplex, two_phase, split, bulk, starved;
             uint64_t piece, rounds, published, reduced;
+            Span body, segment; /* if joint: what is lent, and what we have yet to reduce */
         } shm;
         struct {
             void *stream; /* to launch on, if on_own_stream */

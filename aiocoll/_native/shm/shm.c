@@ -1,10 +1,11 @@
 #include "shm.h"
 
+#include "joint.h"
 #include "transfer.h"
 
 #define BULK_BYTES (256 * KIB)
 #define SHARED_BYTES (16 * KIB)
-/* A shared all-reduce takes two phases, which costs more than staging a small one. */
+/* Out of place, a shared all-reduce takes two phases: more than staging a small one costs. */
 #define SHARED_ALL_REDUCE_BYTES (128 * KIB)
 /* A caller helps with transfers that it might finish within its budget. */
 #define CALLER_BYTES (1024 * KIB)
@@ -36,11 +37,13 @@ static bool describe(Backend *backend, Op *op, bool room_for_input) {
 
     op->eager = true;
     uint64_t offset = (uintptr_t)input->base - (uintptr_t)shm->mover.heap;
-    uint64_t least = call->kind == KIND_ALL_REDUCE ? SHARED_ALL_REDUCE_BYTES : SHARED_BYTES;
+    bool in_place = op->output.base == input->base && !op->output.axis_count;
+    uint64_t least =
+        call->kind == KIND_ALL_REDUCE && !in_place ? SHARED_ALL_REDUCE_BYTES : SHARED_BYTES;
     if (input->bytes > least && !input->axis_count && offset < shm->heap_bytes) {
         call->flags |= CALL_SHARED;
         call->shared_offset = offset;
-        if (op->output.base == input->base && !op->output.axis_count)
+        if (in_place)
             call->flags |= CALL_IN_PLACE;
     }
     return false;
@@ -99,6 +102,8 @@ static Step step_lane(Shm *shm, int lane, bool by_caller) {
         bool moved = transfer_step(&shm->mover, op);
         if (!transfer_is_over(&shm->mover, op))
             return moved ? STEP_MOVED : STEP_BLOCKED;
+    } else if (op->shm.joint && (by_caller || !joint_take_back(&shm->mover, op))) {
+        return by_caller ? STEP_DEFERRED : STEP_BLOCKED;
     }
     shm->running[lane] = NULL;
     shm->queued[lane]--;

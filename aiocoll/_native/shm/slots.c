@@ -10,7 +10,13 @@ struct RackState {
 #define SMALL_LANE_BYTES (RACKS * SLOTS_IN_RACK * SMALL_SLOT_BYTES)
 #define RANK_BYTES (PAGE + SMALL_LANE_BYTES + RACKS * SLOTS_IN_RACK * BULK_SLOT_BYTES)
 
-uint64_t slots_bytes(int size) { return (unsigned)size * RANK_BYTES; }
+uint64_t slots_bytes(int size) {
+    return (unsigned)size * RANK_BYTES + (size == 2 ? LANES * duplex_bytes() : 0);
+}
+
+Duplex *slots_duplex(char *memory, int lane) {
+    return (Duplex *)(memory + 2 * RANK_BYTES + (unsigned)lane * duplex_bytes());
+}
 
 Rack slots_rack(char *memory, const Log *log, int owner, int lane, int rack) {
     char *start = memory + (unsigned)owner * RANK_BYTES;
@@ -66,4 +72,20 @@ bool rack_holds(const Rack *rack, uint64_t id) {
             return true;
     }
     return false;
+}
+
+bool rack_has_one_reader(const Rack *rack, int slot) {
+    /* Partner: the others' rack_release, made after their last read. */
+    return atomic_load(&rack->state->readers_left[slot]) == 1;
+}
+
+/* On AMD processors, refilling a line that its reader still shares is up to five times as slow as
+ * refilling one that the reader has written. Others have not been measured, and are left alone. */
+void slots_spoil(const char *data, uint64_t bytes) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_is("amd"))
+        for (uint64_t offset = 0; offset < bytes; offset += CACHE_LINE)
+            ((volatile char *)data)[offset] = 0;
+#endif
+    (void)data, (void)bytes;
 }

@@ -1,9 +1,12 @@
 #include "transfer.h"
 
+#include "joint.h"
 #include "kernels.h"
 
 /* Below this, one round of reading everything beats two rounds of reading less. */
 #define ONE_PHASE_BYTES (16 * KIB)
+
+_Static_assert(BULK_SLOT_BYTES / 4 <= DUPLEX_PIECE_BYTES, "the pieces of two ranks fit a duplex");
 
 static uint64_t rounds_in(const Op *op, uint64_t bytes) {
     return bytes <= op->shm.piece ? bytes > 0 : (bytes + op->shm.piece - 1) / op->shm.piece;
@@ -14,8 +17,8 @@ static Span piece_of(const Op *op, Span span, uint64_t round) {
     return (Span){span.offset + start, min_u64(op->shm.piece, span.bytes - start)};
 }
 
-static Rack rack_of(const Mover *mover, const Op *op, int owner, int rack) {
-    return slots_rack(mover->slots, mover->log, owner, op->shm.bulk ? LANE_BULK : LANE_SMALL, rack);
+static Duplex *duplex_of(const Mover *mover, const Op *op) {
+    return slots_duplex(mover->slots, op->shm.bulk ? LANE_BULK : LANE_SMALL);
 }
 
 static void plan_two_phases(Op *op, int own_rank) {
@@ -47,8 +50,12 @@ uint64_t transfer_plan(Op *op, int own_rank) {
     /* Two ranks do best with pieces that stay in cache. More do better with fewer rounds, each of
      * which waits for the slowest. */
     op->shm.piece = (op->shm.bulk ? BULK_SLOT_BYTES : SMALL_SLOT_BYTES) / (size > 2 ? 1 : 4);
-    if (op->shm.split)
+    op->shm.duplex = size == 2 && !(flags & (CALL_INLINE | CALL_SHARED)) &&
+                     op->links[!own_rank].send.bytes == op->links[!own_rank].recv.bytes;
+    if (op->shm.split && !op->shm.duplex)
         op->shm.piece = op->shm.piece / size / CACHE_LINE * CACHE_LINE;
+    if ((op->shm.joint = joint_plan(op, own_rank)))
+        return result_bytes;
     if (op->shm.two_phase)
         plan_two_phases(op, own_rank);
 
@@ -71,11 +78,23 @@ bool transfer_is_local(const Op *op) {
            !(op->partner && op->call->kind == KIND_SEND && !(op->call->flags & CALL_INLINE));
 }
 
+static bool offer_in_duplex(const Mover *mover, Op *op) {
+    char *room = duplex_find_room(duplex_of(mover, op), mover->log);
+    if (!room)
+        return false;
+    Span piece = piece_of(op, op->links[!mover->log->rank].send, op->shm.published++);
+    view_read(&op->input, piece.offset, room, piece.bytes);
+    duplex_publish(duplex_of(mover, op), mover->log);
+    return true;
+}
+
 static bool offer(const Mover *mover, Op *op) {
     int own_rank = mover->log->rank;
     if (op->shm.published == op->shm.rounds)
         return false;
-    Rack rack = rack_of(mover, op, own_rank, RACK_INPUTS);
+    if (op->shm.duplex)
+        return offer_in_duplex(mover, op);
+    Rack rack = transfer_rack(mover, op, own_rank, RACK_INPUTS);
     int slot = rack_find_free(&rack);
     if (slot == NO_SLOT)
         return false;
@@ -111,8 +130,10 @@ static Offer find_offer(const Mover *mover, const Op *op, int source, uint64_t r
         const View *input = op->partner ? &op->partner->input : &op->input;
         return (Offer){view_peek(input, piece.offset, piece.bytes, mover->scratch[0]), NO_SLOT};
     }
+    if (op->shm.duplex)
+        return (Offer){duplex_find_piece(duplex_of(mover, op), mover->log), NO_SLOT};
     bool shared = link->call->flags & CALL_SHARED;
-    Rack rack = rack_of(mover, op, source, RACK_INPUTS);
+    Rack rack = transfer_rack(mover, op, source, RACK_INPUTS);
     int slot = rack_find(&rack, link->id, shared ? 0 : round);
     if (slot == NO_SLOT)
         return (Offer){NULL, NO_SLOT};
@@ -123,11 +144,16 @@ static Offer find_offer(const Mover *mover, const Op *op, int source, uint64_t r
     return (Offer){mover->heap + link->call->shared_offset + piece.offset, last ? slot : NO_SLOT};
 }
 
-static void release(const Mover *mover, const Op *op, int source, int slot) {
-    if (slot == NO_SLOT)
+static void release(const Mover *mover, const Op *op, int source, Offer taken, uint64_t bytes) {
+    if (op->shm.duplex && source != mover->log->rank)
+        duplex_consume(duplex_of(mover, op), mover->log);
+    if (taken.slot == NO_SLOT)
         return;
-    Rack rack = rack_of(mover, op, source, RACK_INPUTS);
-    rack_release(&rack, slot);
+    Rack rack = transfer_rack(mover, op, source, RACK_INPUTS);
+    bool staged = !(op->links[source].call->flags & CALL_SHARED);
+    if (staged && (op->shm.split || rack_has_one_reader(&rack, taken.slot)))
+        slots_spoil(taken.data, bytes);
+    rack_release(&rack, taken.slot);
 }
 
 static bool copy_from(const Mover *mover, Op *op, int source) {
@@ -139,7 +165,7 @@ static bool copy_from(const Mover *mover, Op *op, int source) {
     if (!found.data)
         return false;
     view_fill(&op->output, piece.offset, found.data, piece.bytes);
-    release(mover, op, source, found.slot);
+    release(mover, op, source, found, piece.bytes);
     link->cursor[RACK_INPUTS]++;
     return true;
 }
@@ -153,7 +179,7 @@ static bool reduce_round(const Mover *mover, Op *op) {
     /* In place, our input must be offered before its piece is overwritten. */
     if (!piece.bytes || (op->shm.published < op->shm.rounds && op->shm.published <= round))
         return false;
-    Rack results = rack_of(mover, op, own_rank, RACK_RESULTS);
+    Rack results = transfer_rack(mover, op, own_rank, RACK_RESULTS);
     int result_slot = op->shm.two_phase ? rack_find_free(&results) : NO_SLOT;
     if (op->shm.two_phase && result_slot == NO_SLOT)
         return false;
@@ -176,15 +202,11 @@ static bool reduce_round(const Mover *mover, Op *op) {
         into = rack_slot(&results, result_slot);
     reduce(into, sources, calls, size, piece.bytes);
     for (int rank = 0; rank < size; rank++)
-        release(mover, op, rank, slots[rank]);
-    if (op->shm.two_phase) {
-        Ranks readers = {0};
-        for (int rank = 0; rank < size; rank++)
-            if (rank != own_rank)
-                ranks_add(&readers, rank);
-        rack_publish(&results, result_slot, op->id, round, readers);
-    }
+        release(mover, op, rank, (Offer){sources[rank], slots[rank]}, piece.bytes);
+    /* First, since a slot's last reader may spoil it. */
     view_write(&op->output, piece.offset, into, piece.bytes);
+    if (op->shm.two_phase)
+        rack_publish(&results, result_slot, op->id, round, ranks_but(size, own_rank));
     op->shm.reduced++;
     return true;
 }
@@ -194,7 +216,7 @@ static bool collect_result(const Mover *mover, Op *op, int source) {
     Span piece = piece_of(op, link->send, link->cursor[RACK_RESULTS]);
     if (source == mover->log->rank || !piece.bytes)
         return false;
-    Rack rack = rack_of(mover, op, source, RACK_RESULTS);
+    Rack rack = transfer_rack(mover, op, source, RACK_RESULTS);
     int slot = rack_find(&rack, link->id, link->cursor[RACK_RESULTS]);
     if (slot == NO_SLOT)
         return false;
@@ -202,12 +224,16 @@ static bool collect_result(const Mover *mover, Op *op, int source) {
                            ? mover->heap + link->call->shared_offset + piece.offset
                            : rack_slot(&rack, slot);
     view_write(&op->output, piece.offset, data, piece.bytes);
+    if (!results_are_shared(link->call) && rack_has_one_reader(&rack, slot))
+        slots_spoil(data, piece.bytes);
     rack_release(&rack, slot);
     link->cursor[RACK_RESULTS]++;
     return true;
 }
 
 bool transfer_step(const Mover *mover, Op *op) {
+    if (op->shm.joint)
+        return joint_step(mover, op);
     bool moved = offer(mover, op);
     bool reduces = call_reduces(op->call);
     if (reduces)
@@ -221,6 +247,8 @@ bool transfer_step(const Mover *mover, Op *op) {
 
 bool transfer_is_over(const Mover *mover, const Op *op) {
     int own_rank = mover->log->rank;
+    if (op->shm.joint)
+        return joint_is_over(mover, op);
     if (op->shm.published < op->shm.rounds)
         return false;
     for (int rank = 0; rank < op->link_count; rank++) {
@@ -234,7 +262,7 @@ bool transfer_is_over(const Mover *mover, const Op *op) {
     }
     if (!(op->call->flags & CALL_SHARED))
         return true;
-    Rack inputs = rack_of(mover, op, own_rank, RACK_INPUTS);
-    Rack results = rack_of(mover, op, own_rank, RACK_RESULTS);
+    Rack inputs = transfer_rack(mover, op, own_rank, RACK_INPUTS);
+    Rack results = transfer_rack(mover, op, own_rank, RACK_RESULTS);
     return !rack_holds(&inputs, op->id) && !rack_holds(&results, op->id);
 }

@@ -1,0 +1,20 @@
+/* A *joint* all-reduce, for arrays that are all shared and all reduced in place. Each rank reduces
+ * its own segment and writes the result into every array, which takes one round instead of two.
+ *
+ * A rank lends its array by offering a slot, and has it back when all peers have released that. If
+ * the communicator ends first, a peer may be frozen half-way and write long afterwards. So the rank
+ * then swaps the pages for new ones that no peer can reach; their contents are undefined anyway.
+ *
+ * Only the *body* is lent, which is whole pages on every rank. The two *edges* may share pages with
+ * other data: they travel in the slot, and each rank reduces them for itself. */
+#pragma once
+
+#include "transfer.h"
+
+/* Whether a matched operation is joint, alike on all ranks. If so, it has been planned. */
+bool joint_plan(Op *op, int own_rank);
+bool joint_step(const Mover *mover, Op *op);
+bool joint_is_over(const Mover *mover, const Op *op);
+
+/* After a failure. It takes a while, and is false if it has to be tried again. */
+bool joint_take_back(const Mover *mover, const Op *op);

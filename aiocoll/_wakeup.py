@@ -148,12 +148,12 @@ def _give_loop_a_turn() -> Steps:
 
 def wait_for(ticket: Ticket, poll: int, stage: int = Stage.DONE) -> Steps:
     """Suspend the task until `ticket` reaches `stage`. `poll` is what its `_poll` has just said."""
-    if poll == Poll.START_TURN:
+    while poll == Poll.START_TURN:
         try:
             yield from _give_loop_a_turn()
         finally:
             new_turn()
-        ticket._advance(True)
+        poll = ticket._poll()
     if ticket._stage() < stage:
         if trio := _running_trio():
             yield from _sleep_on_trio(trio, ticket, stage).__await__()

@@ -366,9 +366,9 @@ static void hand_over(Engine *engine, uint64_t give_up_at) {
         wake_monitor(engine);
 }
 
-static void spin(Engine *engine, const Op *op, uint64_t now, uint64_t give_up_at) {
-    /* Spares peers the system call. Not for inline work, where the store costs more than it saves.
-     */
+/* Returns what engine_drive does. */
+static bool spin(Engine *engine, const Op *op, uint64_t now, uint64_t give_up_at) {
+    /* Spares peers the system call. For inline work the store would cost more than it saves. */
     if (!(op->call->flags & CALL_INLINE) && op->call->kind != KIND_BARRIER)
         log_listen(&engine->log, LISTEN_AWAKE);
     uint64_t moved_at = now;
@@ -381,28 +381,31 @@ static void spin(Engine *engine, const Op *op, uint64_t now, uint64_t give_up_at
         } else if ((step = engine_step(engine, true)) == STEP_DEFERRED ||
                    (step != STEP_MOVED &&
                     !patience_pause(&engine->patience, now, now - moved_at))) {
-            return;
+            return false;
         }
         if (latch_stage(&op->latch) == STAGE_DONE)
-            return;
+            return false;
         now = now_ns();
         moved_at = step == STEP_MOVED ? now : moved_at;
     } while (now < give_up_at);
+    return engine->options.cores == CORES_SHARED || now - moved_at < CALLER_BUDGET / 2;
 }
 
-void engine_drive(Engine *engine, const Op *spin_for) {
+bool engine_drive(Engine *engine, const Op *spin_for) {
     uint64_t give_up_at = 0;
+    bool hopeful = false;
     /* With much in flight, the loop has better things to do than wait for this one. */
     if (spin_for && engine->options.cores != CORES_NO_USE && engine->unfinished <= 4) {
         /* Where cores are shared, most of this time is the other ranks'. */
         uint64_t now = now_ns(), sharers = engine->options.cores == CORES_SHARED ? 4 : 1;
         give_up_at = now + sharers * CALLER_BUDGET;
-        spin(engine, spin_for, now, give_up_at);
+        hopeful = spin(engine, spin_for, now, give_up_at);
     }
     engine_lock(engine);
     engine_listen(engine);
     engine_unlock(engine);
     hand_over(engine, give_up_at);
+    return hopeful;
 }
 
 void engine_attend(Engine *engine, Op *op) {

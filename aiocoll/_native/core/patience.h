@@ -13,13 +13,14 @@ typedef enum {
 
 typedef struct {
     Cores cores;
-    _Atomic uint64_t yields_from;
+    _Atomic uint64_t yields_from; /* or when the last costly yield ended, if that was forgiven */
 } Patience;
 
 #define SPIN_BEFORE_YIELDING (5 * MICROSECOND)
-/* A yield this long went to a thread that does not give the core back, where sleeping does better.
- */
+/* Yields this long, one soon after the other, go to a thread that does not give the core back, and
+ * sleeping does better. A lone one is likelier a hypervisor's, where sleeping does worse. */
 #define COSTLY_YIELD MILLISECOND
+#define SOON_AFTER (300 * MICROSECOND)
 #define TIME_WITHOUT_YIELDS (20 * MILLISECOND)
 
 /* One short pause. False if it is better to sleep. Even with a core each, ranks may land on one. */
@@ -33,7 +34,9 @@ static inline bool patience_pause(Patience *patience, uint64_t now, uint64_t wai
         return false;
     sched_yield();
     uint64_t after = now_ns();
-    if (after - now > COSTLY_YIELD)
-        patience->yields_from = after + TIME_WITHOUT_YIELDS;
+    if (after - now > COSTLY_YIELD) {
+        bool is_habit = (int64_t)(now - patience->yields_from) < (int64_t)SOON_AFTER;
+        patience->yields_from = after + (is_habit ? TIME_WITHOUT_YIELDS : 0);
+    }
     return true;
 }

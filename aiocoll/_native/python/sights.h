@@ -8,8 +8,7 @@
 
 #define MOST_AXES 5
 
-/* All that a call's checks depend on, but for addresses. It has no padding, so memcmp compares it.
- */
+/* All that a call's checks depend on, but for addresses. It has no padding, for memcmp. */
 typedef struct {
     PyObject *dtype;  /* compared by identity; NULL where there is no array */
     Py_ssize_t place; /* the array's library, and in the lowest bit whether it is on the device */

@@ -5,6 +5,9 @@
 #define TURN_LENGTH (500 * MICROSECOND)
 /* In case the task that was to start the next turn is never resumed. */
 #define TURN_LOST (100 * MILLISECOND)
+/* Sleeping costs two hand-overs between threads. So a task whose operation is younger than this,
+ * and looks like ending soon, gives its loop a turn and then tries again. */
+#define STAY_AWAKE (2 * MILLISECOND)
 
 enum { POLL_READY, POLL_PENDING, POLL_TURN_OVER, POLL_START_TURN };
 
@@ -25,17 +28,21 @@ static Engine *engine_with(TicketObject *self) {
     return has_it ? &self->scope->owner->engine : NULL;
 }
 
+/* Returns what engine_drive does. */
 static bool drive(TicketObject *self, bool spin) {
     Engine *engine = is_done(self) ? NULL : engine_with(self);
-    if (engine)
-        engine_drive(engine, spin && engine->backend->step ? &self->op : NULL);
-    return is_done(self);
+    return engine && engine_drive(engine, spin && engine->backend->step ? &self->op : NULL);
 }
 
 static int poll_once(TicketObject *self) {
     uint64_t now = now_ns();
-    if (now - turn_started < TURN_LENGTH)
-        return drive(self, true) ? POLL_READY : POLL_PENDING;
+    if (now - turn_started < TURN_LENGTH) {
+        bool hopeful = drive(self, true);
+        if (is_done(self))
+            return POLL_READY;
+        if (!hopeful || now - self->op.issued_at >= STAY_AWAKE)
+            return POLL_PENDING;
+    }
     if (now - turn_ended < TURN_LOST)
         return POLL_TURN_OVER;
     turn_ended = now;
@@ -58,7 +65,8 @@ static PyObject *ticket_poll_success(TicketObject *self, PyObject *unused) {
 }
 
 static PyObject *ticket_advance(TicketObject *self, PyObject *spin) {
-    return PyBool_FromLong(drive(self, spin == Py_True));
+    drive(self, spin == Py_True);
+    return PyBool_FromLong(is_done(self));
 }
 
 static PyObject *ticket_stage(TicketObject *self, PyObject *unused) {

@@ -156,7 +156,7 @@ void engine_advance(Engine *engine) {
 
 void engine_listen(Engine *engine) {
     Engine *root = engine->root;
-    bool urgent = root->eager || root->leaving || root->outbox;
+    bool urgent = (root->eager && !root->backend_reads_log) || root->leaving || root->outbox;
     log_listen(&root->log, urgent ? LISTEN_WAITING : LISTEN_DOZING);
     engine_advance(root);
 }

@@ -103,6 +103,7 @@ struct Engine {
     unsigned expected_teams;
     uint64_t next_deadline, monitor_wakes_at;
     unsigned eager;
+    bool backend_reads_log; /* for the moment, so that new calls need wake nobody */
     Trouble trouble;
     Pulse pulses[MAX_RANKS];
 };

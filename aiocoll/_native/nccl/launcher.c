@@ -74,9 +74,22 @@ static uint64_t nap_after(uint64_t waited) {
     return waited < SPIN_TIME ? 0 : min_u64(waited / 8, MILLISECOND);
 }
 
+/* While this thread is about, it finds the matches itself, and peers need not wake the engine's. */
+static void read_log(Launcher *launcher, bool from_now_on) {
+    Engine *engine = launcher->engine;
+    from_now_on &= !engine->options.direct;
+    if (launcher->reads_log == from_now_on && !(from_now_on && log_has_news(&engine->log)))
+        return;
+    engine_lock(engine);
+    engine->backend_reads_log = launcher->reads_log = from_now_on;
+    engine_listen(engine);
+    engine_unlock(engine);
+}
+
 static bool keep_waiting(Launcher *launcher, uint64_t since) {
     uint64_t now = now_ns(), nap = nap_after(now - since);
     struct timespec delay = to_timespec(nap);
+    read_log(launcher, !nap);
     nap ? (void)nanosleep(&delay, NULL) : (void)sched_yield();
     return within_time(launcher, now);
 }
@@ -144,6 +157,9 @@ bool launcher_drain(Launcher *launcher) {
 }
 
 static bool wait_for_handle(Launcher *launcher) {
+    if (try_handle(launcher))
+        return true;
+    read_log(launcher, false);
     while (!launcher_take_handle(launcher, 10 * MILLISECOND))
         if (!may_go_on(launcher))
             return false;
@@ -293,6 +309,7 @@ static bool launch_in_range(Launcher *launcher) {
 /* Sleeps for at most `nap`, unless there is a batch to launch. */
 static void take_batch(Launcher *launcher, uint64_t nap) {
     bool has_room = launcher->batches_in_flight < MAX_BATCHES_IN_FLIGHT;
+    read_log(launcher, !nap);
     if (!nap && !(has_room && launcher->waiting_count)) {
         sched_yield();
         return;
@@ -336,6 +353,7 @@ static void *run(void *argument) {
         if (moved)
             moved_at = now_ns();
     }
+    read_log(launcher, false);
     /* Before 2.27 a launch in the background lives in this thread's storage until it is aborted. */
     while (sem_wait(&launcher->may_exit))
         ;

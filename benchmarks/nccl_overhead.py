@@ -19,6 +19,7 @@ import numpy as np
 
 import aiocoll
 import aiocoll.nccl
+from benchmarks.compare.gauges import watch_stolen_time
 from tests import standins
 from tests.standins import control
 
@@ -109,7 +110,9 @@ def main():
     arguments = parser.parse_args()
     if not control.active():
         os.execve(sys.executable, sys.orig_argv, os.environ | standins.environment(noop=True))
+    stolen = watch_stolen_time()
     asyncio.run(run(arguments.turns))
+    print(f"\nA hypervisor took {stolen():.0%} of the busy time.")
 
 
 if __name__ == "__main__":

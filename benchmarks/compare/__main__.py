@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.compare import machine, options, plan, report, verdicts
+from benchmarks.compare import gauges, machine, options, plan, report, verdicts
 from benchmarks.compare.job import Failure, Job
 from benchmarks.compare.measure import measure
 from benchmarks.compare.plan import CONTENDERS, Result
@@ -62,14 +62,14 @@ def _run(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[Result]]:
         "versions": {},
         "interrupted": False,
     }
-    results, started = [], time.monotonic()
+    results, started, stolen = [], time.monotonic(), gauges.watch_stolen_time()
     try:
         with contextlib.closing(_sweep(arguments, about)) as sweep:
             for found in sweep:
                 results += found
     except KeyboardInterrupt:
         about["interrupted"] = True
-    return about | {"seconds": round(time.monotonic() - started)}, results
+    return about | {"seconds": round(time.monotonic() - started), "stolen": stolen()}, results
 
 
 def main() -> int:

@@ -20,6 +20,7 @@ def title(ranks: int, op: str, dtype: str) -> str:
 
 def heading(about: dict[str, Any]) -> str:
     lines = [f"{about['machine']}; load {about['load_before']} before; took {about['seconds']} s"]
+    lines[0] += f"; a hypervisor took {about['stolen']:.0%} of the busy time"
     lines += [f"{library}: {version}" for library, version in about["versions"].items()]
     if about["stand_ins"]:
         lines.append(STAND_INS)

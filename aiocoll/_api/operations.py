@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from aiocoll._api import shortcuts
 from aiocoll._api.operation import Exchange, Operation, submit
 from aiocoll._api.receive import Receive
@@ -300,7 +302,8 @@ class Operations:
         if transfer := self._shortcut(
             self._scope, Kind.RECV, None, src, None, out, timeout, stream
         ):
-            return Receive(transfer, src, out)
+            # The description made in this call: another thread must not ask `out` for a new one.
+            return Receive(transfer, src, out if type(out) is np.ndarray else transfer._arrays)
         request = Request(self._scope, "recv", timeout, stream, collective=False)
         src, array = request.peer("src", src), request.write_unknown("out", out)
         transfer = request.operation(pack_call(Kind.RECV, array, peer=src))

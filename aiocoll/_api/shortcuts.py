@@ -11,7 +11,7 @@ from aiocoll._api.request import Request
 from aiocoll._api.scope import Scope
 from aiocoll._arrays import create
 from aiocoll._arrays.array import Array, Family
-from aiocoll._arrays.describe import describe
+from aiocoll._arrays.describe import describe, is_exported
 from aiocoll._arrays.streams import stream_handle
 from aiocoll._native import _core
 
@@ -23,7 +23,7 @@ Call = tuple[int, object, object, Any, Any]
 def remember(call: Call, request: Request, operation: Operation[Any]) -> None:
     """`operation` has passed all checks, and its call gave no counts."""
     source, target = request.source, request.target
-    _, first, second, x, out = call
+    kind, first, second, x, out = call
     if (
         (isinstance(operation, LateOperation) and target is None)
         or not isinstance(first, str | int | None)
@@ -33,9 +33,18 @@ def remember(call: Call, request: Request, operation: Operation[Any]) -> None:
         return
     value = operation._value
     result = _NONE if value is None else _X if value is x else _OUT if value is out else _NEW
+    # Nothing is read a second time, nor for the first time if the call ignored it.
+    arrays: list[object] = []
+    for given, used in (x, source or (result == _X and target)), (out, result == _OUT and target):
+        if given is None or type(given) is np.ndarray:
+            arrays.append(given)
+        elif used and not is_exported(given):
+            arrays.append(used)
+        else:
+            return
     request.runtime.engine.remember(
         request.scope,
-        call,
+        (kind, first, second, *arrays),
         operation._record(),
         type(operation),
         _maker_of(target) if target and result == _NEW else None,
@@ -56,12 +65,14 @@ def _maker_of(result: Array) -> Callable[[], Any]:
 
 def _glance(scope: Scope, x: object, stream_is_given: bool) -> tuple[object, ...] | None:
     """Read an array for `_native/python/sights.c`. Raises, or returns None, unless it is plain."""
+    if is_exported(x):
+        return None  # or a call that has no shortcut would export it twice
     array = describe(x, stream_is_given)
     place = 2 * array.family
     if array.device is not None:
         scope.runtime.backend.check_device_array(array)
         place += 1
-        if array.address % array.dtype.itemsize:
+        if array.address % (array.dtype.itemsize or 1):
             return None
     if array.strides:
         return None

@@ -23,6 +23,16 @@ def describe(x: object, stream_is_given: bool = False) -> Array:
     return _reader_for(type(x))(x, stream_is_given)  # type: ignore[arg-type]
 
 
+def is_exported(x: object) -> bool:
+    """Return whether `describe` has `x` export itself, which may copy it or order streams."""
+    return _kind_is_exported(type(x))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _kind_is_exported(kind: type) -> bool:
+    return _reader_for(kind) in (_read_jax, _read_by_protocol) and hasattr(kind, "__dlpack__")
+
+
 def is_array(x: object) -> bool:
     """Return whether an array library made `x`. Mere buffers and NumPy's scalars do not count."""
     return not isinstance(x, type) and (

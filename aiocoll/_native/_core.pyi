@@ -135,7 +135,7 @@ class Engine:
     def remember(
         self,
         scope: object,
-        call: tuple[int, object, object, Any, Any],
+        call: tuple[object, ...],
         record: bytes,
         ticket_type: type,
         make_result: object,

@@ -1,5 +1,8 @@
 """A call that repeats an earlier one skips Python's checks, and must behave just as that did."""
 
+import asyncio
+import contextlib
+
 import numpy as np
 import pytest
 from numpy.testing import assert_equal
@@ -106,7 +109,8 @@ async def test_a_repeat_has_its_own_timeout(comm):
 
 
 @on_ranks(1)
-async def test_an_interrupt_while_an_array_is_read_is_not_swallowed(comm):
+@pytest.mark.parametrize("raised", [KeyboardInterrupt, TimeoutError])
+async def test_what_a_signal_raises_while_an_array_is_read_is_not_swallowed(comm, raised):
     class Interrupted:
         interrupts = 1
 
@@ -114,9 +118,48 @@ async def test_an_interrupt_while_an_array_is_read_is_not_swallowed(comm):
         def __array_interface__(self):
             if self.interrupts:
                 self.interrupts -= 1
-                raise KeyboardInterrupt
+                raise raised
             return x.__array_interface__
 
     await comm.all_reduce(x := np.ones(4))
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(raised):
         comm.all_reduce(Interrupted())
+
+
+class Counted:
+    """Counts how often it is asked for its memory."""
+
+    def __init__(self):
+        self.values, self.reads = np.zeros(4), 0
+
+
+class ByDLPack(Counted):
+    def __dlpack_device__(self):
+        return self.values.__dlpack_device__()
+
+    def __dlpack__(self, **options):
+        self.reads += 1
+        return self.values.__dlpack__(**options)
+
+
+class ByInterface(Counted):
+    @property
+    def __array_interface__(self):
+        self.reads += 1
+        return self.values.__array_interface__
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("kind", [ByDLPack, ByInterface])
+async def test_a_cancelled_receive_reads_its_out_only_in_the_call(comm, kind):
+    for step in range(3):
+        sending, out = comm.send(np.full(4, float(step)), 0), kind()
+        task = asyncio.create_task(comm.recv(0, out=out))
+        reads = out.reads
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+        assert_equal(await comm.recv(0), [step] * 4)
+        await sending
+        assert out.reads == reads
+        assert kind is not ByDLPack or reads == 1, "an export may copy"

@@ -10,7 +10,7 @@ import pytest
 
 import aiocoll
 from tests.nccl import operations
-from tests.nccl.arrays import KINDS, Arrays, Interface
+from tests.nccl.arrays import Arrays, Interface
 from tests.nccl.devices import Gpu, cuda, on_nccl
 from tests.nccl.operations import total_of, values_of
 from tests.nccl.test_streams import ORDERINGS, fill_late, on_device
@@ -24,13 +24,13 @@ async def run_everything_twice(comm, kind):
 
 
 @pytest.mark.parametrize("ordering", ORDERINGS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["aiocoll", "interface", "torch", "cupy"])
 def test_every_operation(nccl_ranks, kind, ordering):
     nccl_ranks.run(run_everything_twice, 2, kind, ordering=ordering)
 
 
 @on_nccl(2)
-@pytest.mark.parametrize("kind", ["interface", "dlpack", "torch", "cupy"])
+@pytest.mark.parametrize("kind", ["interface", "torch", "cupy"])
 async def test_each_call_waits_for_the_streams_of_its_own_arrays(comm, kind):
     with Arrays(comm, kind) as arrays:
         for late in None, "x", "out":

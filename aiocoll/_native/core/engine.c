@@ -371,7 +371,7 @@ static bool spin(Engine *engine, const Op *op, uint64_t now, uint64_t give_up_at
     /* Spares peers the system call. For inline work the store would cost more than it saves. */
     if (!(op->call->flags & CALL_INLINE) && op->call->kind != KIND_BARRIER)
         log_listen(&engine->log, LISTEN_AWAKE);
-    uint64_t moved_at = now;
+    uint64_t started = now, moved_at = now;
     do {
         Step step = STEP_MOVED;
         if (log_has_news(&engine->log)) {
@@ -388,7 +388,9 @@ static bool spin(Engine *engine, const Op *op, uint64_t now, uint64_t give_up_at
         now = now_ns();
         moved_at = step == STEP_MOVED ? now : moved_at;
     } while (now < give_up_at);
-    return engine->options.cores == CORES_SHARED || now - moved_at < CALLER_BUDGET / 2;
+    /* Where cores are shared, peers that have called are at work even while nothing shows it. */
+    return 2 * (now - moved_at) < now - started ||
+           (engine->options.cores == CORES_SHARED && latch_stage(&op->latch) != STAGE_UNMATCHED);
 }
 
 bool engine_drive(Engine *engine, const Op *spin_for) {

@@ -13,14 +13,15 @@ typedef enum {
 
 typedef struct {
     Cores cores;
-    _Atomic uint64_t yields_from; /* or when the last costly yield ended, if that was forgiven */
+    _Atomic uint64_t yields_from;
+    atomic_uint cheap_yields; /* since the last costly one */
 } Patience;
 
 #define SPIN_BEFORE_YIELDING (5 * MICROSECOND)
 /* Yields this long, one soon after the other, go to a thread that does not give the core back, and
  * sleeping does better. A lone one is likelier a hypervisor's, where sleeping does worse. */
 #define COSTLY_YIELD MILLISECOND
-#define SOON_AFTER (300 * MICROSECOND)
+#define SOON_AFTER 32 /* yields */
 #define TIME_WITHOUT_YIELDS (20 * MILLISECOND)
 
 /* One short pause. False if it is better to sleep. Even with a core each, ranks may land on one. */
@@ -34,9 +35,9 @@ static inline bool patience_pause(Patience *patience, uint64_t now, uint64_t wai
         return false;
     sched_yield();
     uint64_t after = now_ns();
-    if (after - now > COSTLY_YIELD) {
-        bool is_habit = (int64_t)(now - patience->yields_from) < (int64_t)SOON_AFTER;
-        patience->yields_from = after + (is_habit ? TIME_WITHOUT_YIELDS : 0);
-    }
+    if (after - now <= COSTLY_YIELD)
+        atomic_fetch_add_explicit(&patience->cheap_yields, 1, memory_order_relaxed);
+    else if (atomic_exchange(&patience->cheap_yields, 0) < SOON_AFTER)
+        patience->yields_from = after + TIME_WITHOUT_YIELDS;
     return true;
 }

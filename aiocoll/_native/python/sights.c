@@ -11,8 +11,8 @@ typedef struct {
 
 enum { NUMPY_CONTIGUOUS = 0x1, NUMPY_WRITABLE = 0x400 };
 
-/* What `glance` in _api/shortcuts.py returns, after the array's description. */
-enum { DTYPE = 1, PLACE, SHAPE, ADDRESS, READONLY, STREAM };
+/* What `glance` in _api/shortcuts.py returns. */
+enum { DESCRIPTION, DTYPE, PLACE, SHAPE, ADDRESS, READONLY, STREAM };
 
 static PyObject *array_type, *glance, *stream_handle;
 
@@ -35,7 +35,7 @@ PyObject *sights_set_readers(PyObject *module, PyObject *args) {
 static bool went_well(void) {
     if (!PyErr_Occurred())
         return true;
-    if (PyErr_ExceptionMatches(PyExc_Exception))
+    if (PyErr_ExceptionMatches(PyExc_TypeError) || PyErr_ExceptionMatches(PyExc_ValueError))
         PyErr_Clear();
     return false;
 }
@@ -56,6 +56,7 @@ static bool see_numpy(PyObject *object, Form *form, Sight *sight) {
 
 static bool read_glance(PyObject *seen, Form *form, Sight *sight) {
     PyObject *shape = PyTuple_GetItem(seen, SHAPE), *stream = PyTuple_GetItem(seen, STREAM);
+    sight->keeper = Py_NewRef(PyTuple_GetItem(seen, DESCRIPTION));
     form->dtype = PyTuple_GetItem(seen, DTYPE);
     form->place = PyLong_AsSsize_t(PyTuple_GetItem(seen, PLACE));
     form->ndim = PyTuple_Size(shape);
@@ -77,9 +78,9 @@ bool see_array(PyObject *scope, PyObject *array, bool stream_is_given, Form *for
     if ((PyObject *)Py_TYPE(array) == array_type)
         return see_numpy(array, form, sight);
     PyObject *given = stream_is_given ? Py_True : Py_False;
-    PyObject *seen = sight->keeper =
-        PyObject_CallFunctionObjArgs(glance, scope, array, given, NULL);
+    PyObject *seen = PyObject_CallFunctionObjArgs(glance, scope, array, given, NULL);
     bool plain = seen && seen != Py_None && read_glance(seen, form, sight);
+    Py_XDECREF(seen);
     return went_well() && plain;
 }
 

@@ -16,7 +16,8 @@ typedef struct {
 } Form;
 
 typedef struct {
-    PyObject *keeper; /* a reference that keeps the memory and the dtype alive, or NULL */
+    PyObject
+        *keeper; /* holds the memory and the dtype: a NumPy array, another's description, or NULL */
     char *address;
     bool writable, on_device, has_stream;
     void *stream;
@@ -25,6 +26,6 @@ typedef struct {
 bool sights_setup(void);
 
 /* These two return false for what must take the long way, where Python puts any fault into words.
- * An exception is left set only if it is no fault of the arguments, such as Ctrl-C. */
+ * An exception is left set only if it is no fault of the arguments, such as a signal's. */
 bool see_array(PyObject *scope, PyObject *array, bool stream_is_given, Form *form, Sight *sight);
 bool see_stream(PyObject *stream, void **handle);

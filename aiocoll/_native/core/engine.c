@@ -393,13 +393,13 @@ static bool spin(Engine *engine, const Op *op, uint64_t now, uint64_t give_up_at
            (engine->options.cores == CORES_SHARED && latch_stage(&op->latch) != STAGE_UNMATCHED);
 }
 
-bool engine_drive(Engine *engine, const Op *spin_for) {
+bool engine_drive(Engine *engine, const Op *spin_for, uint64_t now) {
     uint64_t give_up_at = 0;
     bool hopeful = false;
     /* With much in flight, the loop has better things to do than wait for this one. */
     if (spin_for && engine->options.cores != CORES_NO_USE && engine->unfinished <= 4) {
         /* Where cores are shared, most of this time is the other ranks'. */
-        uint64_t now = now_ns(), sharers = engine->options.cores == CORES_SHARED ? 4 : 1;
+        uint64_t sharers = engine->options.cores == CORES_SHARED ? 4 : 1;
         give_up_at = now + sharers * CALLER_BUDGET;
         hopeful = spin(engine, spin_for, now, give_up_at);
     }

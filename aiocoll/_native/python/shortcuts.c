@@ -4,8 +4,8 @@
 
 #include "../nccl/launcher.h"
 
-#define SETS 128
-#define WAYS 2
+#define SETS 64
+#define WAYS 4
 
 /* The arguments of Scope.shortcut. Engine.remember starts with the same. */
 enum { ARG_SCOPE, ARG_KIND, ARG_FIRST, ARG_SECOND, ARG_X, ARG_OUT, ARG_TIMEOUT, ARG_STREAM, ARGS };
@@ -53,16 +53,22 @@ static bool read_key(PyObject *const *args, bool stream_is_given, Repeat *repeat
                      &repeat->sights[1]);
 }
 
+/* Thorough, since keys that differ only by consecutive roots must not crowd one set. */
+static uint64_t mix(uint64_t hash, uint64_t value) {
+    hash = (hash ^ value) * 0x9E3779B97F4A7C15ull;
+    return hash ^ hash >> 32;
+}
+
 static Shortcut *set_of(const EngineObject *owner, const Key *key) {
     uint64_t hash = 0;
     for (int i = 0; i < 3; i++)
-        hash = hash * 31 + (uintptr_t)key->terms[i];
+        hash = mix(hash, (uintptr_t)key->terms[i]);
     for (const Form *form = key->arrays; form < key->arrays + 2; form++) {
-        hash = hash * 31 + (uintptr_t)form->dtype;
+        hash = mix(hash, (uintptr_t)form->dtype);
         for (int axis = 0; axis < form->ndim; axis++)
-            hash = hash * 31 + (uint64_t)form->shape[axis];
+            hash = mix(hash, (uint64_t)form->shape[axis]);
     }
-    return &owner->shortcuts[(hash * 0x9E3779B97F4A7C15ull >> 32) % SETS * WAYS];
+    return &owner->shortcuts[mix(hash, 0) % SETS * WAYS];
 }
 
 static const Shortcut *find(const EngineObject *owner, const Key *key) {

@@ -29,15 +29,15 @@ static Engine *engine_with(TicketObject *self) {
 }
 
 /* Returns what engine_drive does. */
-static bool drive(TicketObject *self, bool spin) {
+static bool drive(TicketObject *self, bool spin, uint64_t now) {
     Engine *engine = is_done(self) ? NULL : engine_with(self);
-    return engine && engine_drive(engine, spin && engine->backend->step ? &self->op : NULL);
+    return engine && engine_drive(engine, spin && engine->backend->step ? &self->op : NULL, now);
 }
 
 static int poll_once(TicketObject *self) {
     uint64_t now = now_ns();
     if (now - turn_started < TURN_LENGTH) {
-        bool hopeful = drive(self, true);
+        bool hopeful = drive(self, true, now);
         if (is_done(self))
             return POLL_READY;
         if (!hopeful || now - self->op.issued_at >= STAY_AWAKE)
@@ -65,7 +65,7 @@ static PyObject *ticket_poll_success(TicketObject *self, PyObject *unused) {
 }
 
 static PyObject *ticket_advance(TicketObject *self, PyObject *spin) {
-    drive(self, spin == Py_True);
+    drive(self, spin == Py_True, now_ns());
     return PyBool_FromLong(is_done(self));
 }
 

@@ -166,6 +166,9 @@ async def digests_of_reductions(comm):
             with np.errstate(invalid="ignore"):
                 result[np.isnan(result)] = np.nan
         digests[name, str(op)] = hashlib.sha1(result.tobytes()).hexdigest()
+    # The copies have narrower forms too. This result is large enough to bypass the caches.
+    joined = await comm.all_gather(np.random.default_rng(comm.rank).bytes(3 * 2**20 + 1))
+    digests["all_gather"] = hashlib.sha1(joined).hexdigest()
     return _core.KERNELS, digests
 
 

@@ -1,8 +1,6 @@
 #include "view.h"
 
-#if defined(__x86_64__)
-#include <emmintrin.h>
-#endif
+#include "copy.h"
 
 #define BEYOND_CACHES (8192 * KIB)
 
@@ -68,22 +66,7 @@ void view_read(const View *view, uint64_t offset, void *into, uint64_t bytes) {
     if (view->axis_count)
         move(view, offset, into, bytes, true);
     else if (bytes)
-        memcpy(into, view->base + offset, bytes);
-}
-
-/* Spares reading lines that are about to be overwritten, and leaves the caches to the staging. */
-static void copy_past_caches(char *into, const char *from, uint64_t bytes) {
-#if defined(__x86_64__)
-    uint64_t head = min_u64(bytes, -(uintptr_t)into % CACHE_LINE);
-    memcpy(into, from, head);
-    into += head, from += head, bytes -= head;
-    for (; bytes >= CACHE_LINE; into += CACHE_LINE, from += CACHE_LINE, bytes -= CACHE_LINE)
-        for (int i = 0; i < CACHE_LINE; i += 16)
-            _mm_stream_si128((void *)(into + i), _mm_loadu_si128((const void *)(from + i)));
-    /* Such stores are not ordered by the release that later says the work is done. */
-    _mm_sfence();
-#endif
-    memcpy(into, from, bytes);
+        copy(into, view->base + offset, bytes);
 }
 
 void view_fill(const View *view, uint64_t offset, const void *from, uint64_t bytes) {
@@ -97,7 +80,7 @@ void view_write(const View *view, uint64_t offset, const void *from, uint64_t by
     if (view->axis_count)
         move(view, offset, (char *)from, bytes, false);
     else if (bytes && view->base + offset != from)
-        memcpy(view->base + offset, from, bytes);
+        copy(view->base + offset, from, bytes);
 }
 
 const char *view_peek(const View *view, uint64_t offset, uint64_t bytes, char *scratch) {

@@ -1,5 +1,6 @@
 #include "joint.h"
 
+#include "../core/copy.h"
 #include "kernels.h"
 
 #include <sys/mman.h>
@@ -70,7 +71,7 @@ static void reduce_block(const Mover *mover, const Op *op, const Call *const *ca
     reduce(own, (const char *const *)places, calls, op->link_count, block.bytes);
     for (int rank = 0; rank < op->link_count; rank++)
         if (rank != mover->log->rank)
-            memcpy(places[rank], own, block.bytes);
+            copy(places[rank], own, block.bytes);
 }
 
 static void reduce_edge(const Mover *mover, const Op *op, const Call *const *calls,

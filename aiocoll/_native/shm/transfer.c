@@ -223,7 +223,7 @@ static bool collect_result(const Mover *mover, Op *op, int source) {
     const char *data = results_are_shared(link->call)
                            ? mover->heap + link->call->shared_offset + piece.offset
                            : rack_slot(&rack, slot);
-    view_write(&op->output, piece.offset, data, piece.bytes);
+    view_fill(&op->output, piece.offset, data, piece.bytes);
     if (!results_are_shared(link->call) && rack_has_one_reader(&rack, slot))
         slots_spoil(data, piece.bytes);
     rack_release(&rack, slot);

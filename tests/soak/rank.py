@@ -7,6 +7,7 @@ import os
 import signal
 import time
 import traceback
+from collections import Counter
 
 import numpy as np
 
@@ -19,6 +20,9 @@ from tests.standins import control
 # An error that was on its way when the faults ended has come by then.
 STEPS_UNTIL_STEADY = 3
 PATIENCE_WITH_LEAKS = 20
+# A rank that takes over from a frozen rank 0 listens on a spare address and, once that is free, on
+# the job's, where a newcomer may wait. A loop gets its notifier when a task first sleeps on it.
+GAINED_IN_TIME = Counter({"socket:[]": 3, "anon_inode:[eventfd]": 1})
 
 
 class Sabotage(Exception):
@@ -136,9 +140,8 @@ class Rank:
             return max(0, holdings().count("aiocoll-engine") - 1)
 
         await settle(earlier_communicators)
-        # It may since have taken over the job's address, and have a newcomer waiting there.
-        self._first_holdings = self._first_holdings or descriptors().total()
-        await settle(lambda: descriptors().total() > self._first_holdings + 2 and descriptors())
+        self._first_holdings = self._first_holdings or descriptors()
+        await settle(lambda: descriptors() - self._first_holdings - GAINED_IN_TIME)
 
 
 def main(pipe, slot, size, options):

@@ -22,7 +22,6 @@ _NAMES = {
     (6, 8): "bool",
     **{(code, 8): f"float8_{name}" for code, name in enumerate(_FLOAT8, start=7)},
 }
-_DTYPES = {code: DType(name, code[1] // 8) for code, name in _NAMES.items()}
 _CODES = {name: code for code, name in _NAMES.items()}
 
 
@@ -84,13 +83,13 @@ def read(producer: Any, stream_is_given: bool) -> Array:
     except BufferError as error:
         raise ValueError(f"cannot be exported through DLPack: {error}") from error
     tensor, flags = _contents(capsule)
-    dtype = _DTYPES.get((tensor.code, tensor.bits))
-    if dtype is None or tensor.lanes != 1:
+    name = _NAMES.get((tensor.code, tensor.bits))
+    if name is None or tensor.lanes != 1:
         raise TypeError(
             f"has DLPack type code {tensor.code} with {tensor.bits} bits in {tensor.lanes} lanes, "
             "which has no NumPy equivalent"
         )
-    itemsize = dtype.itemsize
+    itemsize = tensor.bits // 8
     strides = [itemsize * n for n in tensor.strides[: tensor.ndim]] if tensor.strides else []
     # DLPack gives managed memory the id 0 on every GPU.
     device = UNKNOWN_DEVICE if device_type == _MANAGED else tensor.device_id
@@ -100,7 +99,7 @@ def read(producer: Any, stream_is_given: bool) -> Array:
         (tensor.data or 0) + tensor.byte_offset,
         tuple(tensor.shape[: tensor.ndim]),
         tuple(strides),
-        dtype,
+        DType(name, itemsize),
         Family.OTHER,
         readonly=bool(flags & (_READ_ONLY | _IS_COPY)),
         device=device if on_device else None,

@@ -78,10 +78,11 @@ static uint64_t nap_after(uint64_t waited) {
 static void read_log(Launcher *launcher, bool from_now_on) {
     Engine *engine = launcher->engine;
     from_now_on &= !engine->options.direct;
-    if (launcher->reads_log == from_now_on && !(from_now_on && log_has_news(&engine->log)))
+    /* Only this thread writes the flag, so it may read it without the lock. */
+    if (engine->backend_reads_log == from_now_on && !(from_now_on && log_has_news(&engine->log)))
         return;
     engine_lock(engine);
-    engine->backend_reads_log = launcher->reads_log = from_now_on;
+    engine->backend_reads_log = from_now_on;
     engine_listen(engine);
     engine_unlock(engine);
 }

@@ -43,7 +43,6 @@ typedef struct {
     OpQueue launching, in_flight;
     unsigned batches_in_flight;
     uint64_t stalls_at;
-    bool reads_log; /* as the engine has been told */
 
     /* NCCL allows one call at a time on a handle, and none but polls while it launches. A
      * semaphore, since Python may take it on one thread and return it on another. */

@@ -11,7 +11,7 @@ typedef struct {
 
 enum { NUMPY_CONTIGUOUS = 0x1, NUMPY_WRITABLE = 0x400 };
 
-/* What `glance` in _api/shortcuts.py returns. */
+/* What `_glance` in _api/shortcuts.py returns. */
 enum { DESCRIPTION, DTYPE, PLACE, SHAPE, ADDRESS, READONLY, STREAM };
 
 static PyObject *array_type, *glance, *stream_handle;

@@ -16,8 +16,8 @@ typedef struct {
 } Form;
 
 typedef struct {
-    PyObject
-        *keeper; /* holds the memory and the dtype: a NumPy array, another's description, or NULL */
+    /* Holds the memory and the dtype: a NumPy array, another's description, or NULL. */
+    PyObject *keeper;
     char *address;
     bool writable, on_device, has_stream;
     void *stream;

@@ -79,7 +79,7 @@ static void start(Backend *backend, OpQueue batch) {
         /* Peers may be held up behind it in its lane. */
         engine->eager += !op->eager;
         op->eager = true;
-        int lane = op->shm.bulk ? LANE_BULK : LANE_SMALL;
+        int lane = transfer_lane(op);
         queue_push(&shm->waiting[lane], op);
         shm->queued[lane]++;
     }

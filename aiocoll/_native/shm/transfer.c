@@ -18,7 +18,7 @@ static Span piece_of(const Op *op, Span span, uint64_t round) {
 }
 
 static Duplex *duplex_of(const Mover *mover, const Op *op) {
-    return slots_duplex(mover->slots, op->shm.bulk ? LANE_BULK : LANE_SMALL);
+    return slots_duplex(mover->slots, transfer_lane(op));
 }
 
 static void plan_two_phases(Op *op, int own_rank) {

@@ -29,6 +29,8 @@ bool transfer_is_local(const Op *op);
 bool transfer_step(const Mover *mover, Op *op); /* true if anything moved */
 bool transfer_is_over(const Mover *mover, const Op *op);
 
+static inline int transfer_lane(const Op *op) { return op->shm.bulk ? LANE_BULK : LANE_SMALL; }
+
 static inline Rack transfer_rack(const Mover *mover, const Op *op, int owner, int rack) {
-    return slots_rack(mover->slots, mover->log, owner, op->shm.bulk ? LANE_BULK : LANE_SMALL, rack);
+    return slots_rack(mover->slots, mover->log, owner, transfer_lane(op), rack);
 }

@@ -161,7 +161,7 @@ class _Gathered:
 
 
 class ObjectOperations(Operations):
-    """Objects are plain data, arrays, dataclasses and the like, nested. Pickle is never used.
+    """Objects are plain data, arrays, dataclasses and the like, nested.
 
     The arrays inside keep their type. Leave them alone until the work is done: an operation that
     would write to one before it has been read is refused.

@@ -18,7 +18,7 @@ from aiocoll._control import descriptors, messages
 from aiocoll._errors import MismatchError
 from aiocoll._resources import ResourceError, out_of_descriptors, raise_if_shortage
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 MAX_MESSAGE_BYTES = 4 * 2**20
 HANDSHAKE_TIMEOUT = 10
 

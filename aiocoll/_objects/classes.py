@@ -18,13 +18,12 @@ import numpy as np
 from aiocoll._errors import MismatchError
 from aiocoll._objects import builtin_types
 from aiocoll._objects.builtin_types import Piece, Recipe, name_of
-from aiocoll._objects.nodes import SEQUENCE_TAGS, Raised, damaged, expect
+from aiocoll._objects.nodes import BUILT_IN, Raised, damaged, expect
 
 T = TypeVar("T")
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _UNSET = object()
-_NATIVE = {types.NoneType, bool, int, float, str, bytes, dict, np.ndarray, *SEQUENCE_TAGS}
 _CONTAINERS = (
     *(collections.OrderedDict, collections.defaultdict, collections.Counter, collections.deque),
     types.SimpleNamespace,
@@ -69,7 +68,7 @@ def register_type(
     """
     if not isinstance(cls, type):
         raise TypeError(f"register_type: cls must be a class, not {cls!r}")
-    if cls in _NATIVE:
+    if cls in BUILT_IN or cls is np.ndarray:
         raise ValueError(f"register_type: how a {cls.__name__} travels cannot be changed")
     recipe = None
     if encode is not None or decode is not None:
@@ -139,6 +138,13 @@ def member_of(kind: Any, value: object) -> Any:
     if type(value) in (int, str) and value in kind._value2member_map_:
         return kind._value2member_map_[value]
     return _call(kind, value)
+
+
+def members_of(kind: Any, values: list[Any]) -> list[Any]:
+    try:
+        return list(map(kind._value2member_map_.__getitem__, values))
+    except (KeyError, TypeError):  # flags that this rank has yet to combine, or values with no hash
+        return [member_of(kind, value) for value in values]
 
 
 def _fields_of(kind: Any) -> list[str] | None:
@@ -305,14 +311,20 @@ def _split(name: str) -> tuple[str, list[str]]:
 
 def require(name: str) -> type:
     if (kind := find(name)) is None:
-        raise MismatchError(
-            f"the object holds a {name.replace(':', '.')}, which this rank has not imported"
-        )
+        raise _not_imported(name)
     return kind
 
 
+def _not_imported(name: str) -> MismatchError:
+    return MismatchError(
+        f"the object holds a {name.replace(':', '.')}, which this rank has not imported"
+    )
+
+
 def form_named(name: str, signature: str) -> Form:
-    if (form := form_of(find(name) or require(name))) is None:
+    if (kind := find(name)) is None:
+        raise _not_imported(name)
+    if (form := form_of(kind)) is None:
         raise MismatchError(
             f"the object holds a {name.replace(':', '.')}, which this rank has not registered "
             "with aiocoll.register_type"

@@ -8,9 +8,7 @@ from typing import Any
 from aiocoll._errors import LimitError
 from aiocoll._objects import classes
 from aiocoll._objects.builtin_types import Piece
-from aiocoll._objects.nodes import MAX_BYTES, MAX_CONTAINERS, MAX_DEPTH, SEQUENCE_TAGS
-
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+from aiocoll._objects.nodes import ATOMS, MAX_BYTES, MAX_CONTAINERS, MAX_DEPTH, SEQUENCE_TAGS
 
 
 def too_large() -> LimitError:
@@ -35,7 +33,7 @@ def count_ahead(whole: object) -> None:
         if items > MAX_BYTES:
             raise too_large()
         every = itertools.chain.from_iterable(contents)
-        nested = (each for each in every if type(each) not in _ATOMS)
+        nested = (each for each in every if type(each) not in ATOMS)
         level = list(itertools.islice(nested, MAX_CONTAINERS + 1 - containers))
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from aiocoll._errors import MismatchError
-from aiocoll._objects import classes, nodes
+from aiocoll._objects import classes, nodes, pickling
 from aiocoll._objects.arrays import with_extra_state
 from aiocoll._objects.classes import Form
-from aiocoll._objects.nodes import DICT, LIST, PLAIN, SEQUENCE_TAGS, Node, damaged, expect
+from aiocoll._objects.nodes import DICT, LIST, PLAIN, SEQUENCE_TAGS, SIMPLE, Node, damaged, expect
 
 _SEQUENCES = {tag: kind for kind, tag in SEQUENCE_TAGS.items()}
 _new: Callable[[type], Any] = object.__new__
@@ -19,24 +19,30 @@ _set: Callable[[Any, str, Any], Any] = object.__setattr__
 
 
 class Decoder:
-    __slots__ = ("_arrays", "_classes", "_forms", "_subclassed")
+    __slots__ = ("_arrays", "_forms", "_subclassed")
 
     def __init__(self, names: list[list[str]], arrays: list[Any]) -> None:
-        self._classes, self._arrays = names, arrays
-        self._forms: dict[int, Form] = {}
+        self._forms = list(itertools.starmap(classes.form_named, names))
+        self._arrays = arrays
         self._subclassed: dict[int, Any] = {}
 
     def build(self, node: Node) -> Any:
         tag = node[0]
-        if tag > DICT:
+        if tag > SIMPLE:
             return _BUILDERS[tag](self, *node[1:])
+        items = node[1]
         if tag == PLAIN:
-            return node[1]
-        _, items, inner = node
-        if inner:
+            return items
+        if inner := node[2]:
             for key, each in inner.items():
                 items[key] = self.build(each)
-        return items if tag in (LIST, DICT) else _SEQUENCES[tag](items)
+        if tag != SIMPLE:
+            return items if tag in (LIST, DICT) else _SEQUENCES[tag](items)
+        if not (form := self._forms[node[3]]).is_simple:
+            return _from_dict(form, items)
+        value = _new(form.kind)
+        _set(value, "__dict__", items)
+        return value
 
     def _column(self, node: Node) -> list[Any]:
         column: list[Any] = expect(self.build(node), list)
@@ -48,11 +54,6 @@ class Decoder:
             raise damaged(f"a row is not a {kind.__name__}")
         return column
 
-    def _form(self, number: int) -> Form:
-        if (form := self._forms.get(number)) is None:
-            form = self._forms[number] = classes.form_named(*self._classes[number])
-        return form
-
     def _cast(self, tag: int, node: Node) -> Any:
         return _SEQUENCES[tag](self._column(node))
 
@@ -60,21 +61,13 @@ class Decoder:
         both = expect(self.build(keys), list), expect(self.build(values), list)
         return dict(zip(*both, strict=True))
 
-    def _simple(self, number: int, node: Node) -> Any:
-        form = self._form(number)
-        if not form.is_simple:
-            return self._instance(number, node)
-        value = _new(form.kind)
-        _set(value, "__dict__", expect(self.build(node), dict))
-        return value
-
     def _member(self, number: int, value: object) -> Any:
-        if not (form := self._form(number)).is_enum:
+        if not (form := self._forms[number]).is_enum:
             raise _other_layout(form)
         return classes.member_of(form.kind, value)
 
     def _instance(self, number: int, *pieces: Node) -> Any:
-        form = self._form(number)
+        form = self._forms[number]
         if len(pieces) != len(form.pieces):
             raise _other_layout(form)
         return form.make(form.kind, *map(self.build, pieces))
@@ -82,11 +75,11 @@ class Decoder:
     def _array(self, number: int) -> Any:
         return self._arrays[number]
 
-    def _subclassed_array(self, number: int, kind: int, requires_grad: bool, *state: Node) -> Any:
+    def _subclassed_array(self, number: int, name: str, requires_grad: bool, *state: Node) -> Any:
         if number not in self._subclassed:
             attributes, slots = [self.build(each) for each in state]
             self._subclassed[number] = with_extra_state(
-                self._arrays[number], self._classes[kind][0], requires_grad, attributes, slots
+                self._arrays[number], name, requires_grad, attributes, slots
             )
         return self._subclassed[number]
 
@@ -95,6 +88,9 @@ class Decoder:
 
     def _surrogates(self, data: bytes) -> str:
         return data.decode(errors="surrogatepass")
+
+    def _pickled(self, data: bytes) -> Any:
+        return pickling.load(data)
 
     def _sequences(self, tag: int, node: Node) -> list[Any]:
         return list(map(_SEQUENCES[tag], self._all(list, node)))
@@ -123,7 +119,7 @@ class Decoder:
         return list(map(dict, map(zip, self._split(lengths, keys), self._split(lengths, values))))
 
     def _instances(self, number: int, *pieces: Node) -> list[Any]:
-        form = self._form(number)
+        form = self._forms[number]
         if len(pieces) != len(form.pieces):
             raise _other_layout(form)
         if not form.is_simple:
@@ -133,9 +129,38 @@ class Decoder:
         list(map(_set, values, itertools.repeat("__dict__"), dicts))
         return values
 
-    def _members(self, number: int, values: list[int | str]) -> list[Any]:
-        members = {value: self._member(number, value) for value in set(values)}
-        return list(map(members.__getitem__, values))
+    def _records(
+        self, number: int, names: list[str], rest: Node, inner: dict[int, Node]
+    ) -> list[Any]:
+        form, items, period = self._forms[number], self._column(rest), len(names)
+        for start, node in inner.items():
+            items[start::period] = self._column(node)
+        count, left_over = divmod(len(items), period)
+        if left_over:
+            raise damaged("the rows do not add up")
+        if form.is_simple:
+            values = list(map(_new, itertools.repeat(form.kind, count)))
+            rows = [value.__dict__ for value in values]
+        else:
+            rows = [{} for _ in range(count)]
+        at = 0
+        for row in rows:
+            for name in names:
+                row[name] = items[at]
+                at += 1
+        return values if form.is_simple else [_from_dict(form, row) for row in rows]
+
+    def _members(self, number: int, node: Node) -> list[Any]:
+        if not (form := self._forms[number]).is_enum:
+            raise _other_layout(form)
+        return classes.members_of(form.kind, self._column(node))
+
+
+def _from_dict(form: Form, attributes: Any) -> Any:
+    """For a class that is simple on the sender, but not here."""
+    if len(form.pieces) != 1:
+        raise _other_layout(form)
+    return form.make(form.kind, attributes)
 
 
 def _other_layout(form: Form) -> MismatchError:
@@ -143,7 +168,6 @@ def _other_layout(form: Form) -> MismatchError:
 
 
 _BUILDERS: dict[int, Callable[..., Any]] = {
-    nodes.SIMPLE: Decoder._simple,
     nodes.MEMBER: Decoder._member,
     nodes.CAST: Decoder._cast,
     nodes.PAIRS: Decoder._pairs,
@@ -152,6 +176,7 @@ _BUILDERS: dict[int, Callable[..., Any]] = {
     nodes.SUBCLASSED_ARRAY: Decoder._subclassed_array,
     nodes.BIG_INT: Decoder._big_int,
     nodes.SURROGATES: Decoder._surrogates,
+    nodes.PICKLED: Decoder._pickled,
     nodes.SEQUENCES: Decoder._sequences,
     nodes.SPLIT: Decoder._split,
     nodes.INTERLEAVED: Decoder._interleaved,
@@ -159,4 +184,5 @@ _BUILDERS: dict[int, Callable[..., Any]] = {
     nodes.DICTS: Decoder._dicts,
     nodes.INSTANCES: Decoder._instances,
     nodes.MEMBERS: Decoder._members,
+    nodes.RECORDS: Decoder._records,
 }

@@ -3,7 +3,6 @@
 import functools
 import gc
 import operator
-import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,25 +17,28 @@ from aiocoll._objects.builtin_types import name_of
 from aiocoll._objects.classes import Form
 from aiocoll._objects.counting import count_ahead, too_large, too_many
 from aiocoll._objects.nodes import (
+    ATOMS,
+    BUILT_IN,
     DICT,
     LIST,
     MAX_BYTES,
     MAX_CONTAINERS,
     MAX_DEPTH,
+    NUMBERS,
     PLAIN,
     SEQUENCE_TAGS,
     Node,
 )
+from aiocoll._objects.pickling import Writer
 
-_NUMBERS = frozenset({type(None), bool, int, float})
-_ATOMS = _NUMBERS | {str, bytes}
-_SHORT_KINDS = frozenset({int, str})
-_SMALL_INTS = range(-(2**63), 2**64)
+_STR = frozenset({str})
 _CUDA_INTERFACE = "__cuda_array_interface__"
 # Past so many containers that were taken one at a time, or so many bytes, count them all first.
 _MANY_STEPS, _MANY_BYTES = 2**14, 2**23
 # From these lengths on, a column is quicker than a loop.
 _MANY_ATOMS, _MANY_CONTAINERS = 24, 4
+# From this length on, the pickler is quicker than a column of atoms.
+_MANY_TO_PICKLE = 256
 # A level of columns takes more frames than a level of values, and Python has only so many.
 _DEEPEST_COLUMN = 16
 _LONGEST_PATH = 12
@@ -61,14 +63,12 @@ def _or_plain(node: Node | None, value: Any) -> Node:
     return node or [PLAIN, value]
 
 
-def _is_short(value: object) -> bool:
-    if type(value) is str:
-        return len(value) < 100 and value.isascii()
-    return type(value) is int and value in _SMALL_INTS
-
-
-def _are_all(kind: type, values: list[Any]) -> bool:
-    return list(map(type, values)).count(kind) == len(values)
+def _not_found(kind: type) -> Refusal:
+    return Refusal(
+        TypeError,
+        f"is a {kind.__qualname__}, which other ranks could not find by name; "
+        "define it at the top level of a module",
+    )
 
 
 def _any_is_array(values: Iterable[Any], form: Form) -> bool:
@@ -95,23 +95,30 @@ def _joined(containers: Iterable[Any]) -> list[Any]:
 class Encoder:
     """Assumes that ints fit in 64 bits and strs are valid, and does not know where it is."""
 
-    def __init__(self, whole: object, describe: Callable[[Any], Array]) -> None:
-        self._whole, self._describe = whole, describe
+    def __init__(self, whole: object, describe: Callable[[Any], Array], writer: Writer) -> None:
+        self._whole, self._describe, self._writer = whole, describe, writer
         self._containers = 0
         self._count_ahead_at, self._check_at = _MANY_STEPS, _MANY_BYTES
         self.bytes = 0  # never more than the encoding will have
         self.arrays: Arrays | None = None
-        self.classes: dict[tuple[str, str], int] = {}
+        self.needs_torch = False
+        self.classes: list[tuple[str, str]] = []
         self._class_numbers: dict[type, int] = {}
 
     def encode(self) -> Node:
         whole = self._whole
-        return self._value(whole, type(whole), 0) or [PLAIN, whole]
+        node = self._value(whole, type(whole), 0) or [PLAIN, whole]
+        if self.bytes > MAX_BYTES:
+            raise too_large()
+        # Each byte of a pickle may be a container.
+        if self._containers + self._writer.spent > MAX_CONTAINERS:
+            count_ahead(whole)
+        return node
 
     # ---- One value at a time ----
 
     def _value(self, value: Any, kind: type, depth: int) -> Node | None:
-        if kind in _ATOMS:
+        if kind in ATOMS:
             return self._atom(value, kind)
         self._containers = count = self._containers + 1
         if depth >= MAX_DEPTH:
@@ -130,6 +137,13 @@ class Encoder:
         if kind is np.ndarray:
             return [nodes.ARRAY, self._array_number(value)]
         form = classes.form_of(kind)
+        if form and form.is_simple and _CUDA_INTERFACE not in (attributes := value.__dict__):
+            number = self._class_number(form)
+            if (node := self._attributes(kind, attributes, depth + 1)) is None:
+                return [nodes.SIMPLE, attributes, {}, number]
+            if node[0] == DICT:
+                return [nodes.SIMPLE, node[1], node[2], number]
+            return [nodes.INSTANCE, number, node]
         if form and not _any_is_array((value,), form):
             return self._instance(value, form, depth + 1)
         if _is_array(value):
@@ -158,7 +172,7 @@ class Encoder:
         """Here and below, `depth` is that of the items."""
         length = len(items)
         self.bytes += length
-        if length >= _MANY_ATOMS or (length >= _MANY_CONTAINERS and type(items[0]) not in _ATOMS):
+        if length >= _MANY_ATOMS or (length >= _MANY_CONTAINERS and type(items[0]) not in ATOMS):
             return self._column(items, depth)
         for item in items:
             if type(item) is not int:
@@ -169,7 +183,7 @@ class Encoder:
         inner, index = None, -1
         for item in items:
             index += 1  # quicker than enumerate
-            if (kind := type(item)) in _NUMBERS:
+            if (kind := type(item)) in NUMBERS:
                 continue
             if kind is str:
                 self.bytes += len(item)
@@ -190,7 +204,7 @@ class Encoder:
                 return self._pairs(items, depth)
         inner = None
         for key, item in items.items():
-            if (kind := type(item)) in _NUMBERS:
+            if (kind := type(item)) in NUMBERS:
                 continue
             if kind is str:
                 size += len(item)
@@ -209,10 +223,12 @@ class Encoder:
         return None
 
     def _instance(self, value: Any, form: Form, depth: int) -> Node:
-        number = self._class_number(form.kind, form.name, form.signature)
-        if form.is_simple:
-            return [nodes.SIMPLE, number, self._attributes(form.kind, value.__dict__, depth)]
-        if form.is_enum and _is_short(own := value._value_):
+        number = self._class_number(form)
+        if (
+            form.is_enum
+            and (kind := type(own := value._value_)) in ATOMS
+            and not self._atom(own, kind)
+        ):
             return [nodes.MEMBER, number, own]
         node: Node = [nodes.INSTANCE, number]
         for piece in form.pieces:
@@ -221,25 +237,22 @@ class Encoder:
             except TypeError as error:
                 raise Refusal(TypeError, str(error)) from None
             if piece.is_attributes:
-                node.append(self._attributes(form.kind, got, depth))
+                inner = self._attributes(form.kind, got, depth)
             else:
                 inner = self._dict(got, depth) if type(got) is dict else self._list(got, depth)
-                node.append(inner or [PLAIN, got])
+            node.append(inner or [PLAIN, got])
         return node
 
-    def _attributes(self, kind: type, attributes: dict[str, Any], depth: int) -> Node:
-        return self._dict(attributes, depth) or [PLAIN, attributes]
+    def _attributes(self, kind: type, attributes: dict[str, Any], depth: int) -> Node | None:
+        return self._dict(attributes, depth)
 
-    def _class_number(self, kind: type, name: str, signature: str) -> int:
-        if (number := self._class_numbers.get(kind)) is None:
-            if classes.find(name) is not kind:
-                raise Refusal(
-                    TypeError,
-                    f"is a {kind.__qualname__}, which other ranks could not find by name; "
-                    "define it at the top level of a module",
-                )
-            number = self.classes.setdefault((name, signature), len(self.classes))
-            self._class_numbers[kind] = number
+    def _class_number(self, form: Form) -> int:
+        if (number := self._class_numbers.get(form.kind)) is None:
+            if classes.find(form.name) is not form.kind:
+                raise _not_found(form.kind)
+            number = self._class_numbers[form.kind] = len(self.classes)
+            self.classes.append((form.name, form.signature))
+            self.needs_torch |= form.name.startswith(("torch:", "torch."))
         return number
 
     def _array_number(self, x: Any) -> int:
@@ -257,9 +270,11 @@ class Encoder:
         number, kind = self._array_number(x), type(x)
         if (state := extra_state(x)) is None:
             return [nodes.ARRAY, number]
-        class_number = self._class_number(kind, name_of(kind), "")
-        attributes = [self._attributes(kind, each, depth) for each in state[1:]]
-        return [nodes.SUBCLASSED_ARRAY, number, class_number, state[0], *attributes]
+        if classes.find(name := name_of(kind)) is not kind:
+            raise _not_found(kind)
+        self.needs_torch |= not isinstance(x, np.ndarray)
+        attributes = [self._attributes(kind, each, depth) or [PLAIN, each] for each in state[1:]]
+        return [nodes.SUBCLASSED_ARRAY, number, name, state[0], *attributes]
 
     # ---- Many values at a time ----
 
@@ -268,20 +283,18 @@ class Encoder:
         if not (length := len(values)):
             return None
         kind: type = type(values[0])
-        if kind is not type(values[-1]) or kind is not type(values[length // 2]):
+        is_worth_pickling = kind in BUILT_IN and (kind not in ATOMS or length >= _MANY_TO_PICKLE)
+        if is_worth_pickling and (node := self._pickled(values, depth)):
+            return node
+        if kind is not type(values[-1]) or operator.countOf(map(type, values), kind) != length:
             return self._mixed(values, depth, period)
-        if not _are_all(kind, values):
-            return self._mixed(values, depth, period)
-        if kind in _ATOMS:
-            self.bytes += 0 if kind in _NUMBERS else sum(map(len, values))
+        if kind in ATOMS:
+            self.bytes += 0 if kind in NUMBERS else sum(map(len, values))
             return None
-        if depth > _DEEPEST_COLUMN:
+        is_container = kind is dict or kind in SEQUENCE_TAGS
+        form = None if is_container else classes.form_of(kind)  # type: ignore[arg-type]
+        if depth > _DEEPEST_COLUMN or not (is_container or form):
             return self._each(values, depth)
-        form = None
-        if kind is not dict and kind not in SEQUENCE_TAGS:
-            form = classes.form_of(kind)  # type: ignore[arg-type]
-            if not form or _any_is_array(values, form):
-                return self._each(values, depth)
         self._containers += length
         self._count_ahead_at += length
         if self._containers > MAX_CONTAINERS:
@@ -296,38 +309,16 @@ class Encoder:
         # MessagePack writes any of them as a list.
         return [nodes.SEQUENCES, SEQUENCE_TAGS[kind], _or_plain(node, values)]
 
+    def _pickled(self, values: list[Any], depth: int) -> Node | None:
+        data = self._writer.dump(values, MAX_DEPTH + 1 - depth)
+        return [nodes.PICKLED, data] if data else None
+
     def _mixed(self, values: list[Any], depth: int, period: int) -> Node | None:
         if depth > _DEEPEST_COLUMN or not 1 < period <= len(values) // _MANY_CONTAINERS:
-            return None if _NUMBERS.issuperset(map(type, values)) else self._each(values, depth)
-        if self._are_flat(values, period):
-            return None
+            return None if NUMBERS.issuperset(map(type, values)) else self._each(values, depth)
         columns = [values[start::period] for start in range(period)]
         found = [self._column(column, depth) for column in columns]
         return [nodes.INTERLEAVED, *map(_or_plain, found, columns)] if any(found) else None
-
-    def _are_flat(self, values: list[Any], period: int) -> bool:
-        """Return whether the values are rows of atoms and lists of ints, and if so count them.
-
-        The usual table is that, and so needs no step for each of its columns.
-        """
-        kinds, lists, texts = [], [], []
-        for start, first in enumerate(values[:period]):
-            kinds.append(kind := type(first))
-            if kind is list and operator.countOf(map(type, first), int) == len(first):
-                lists += values[start::period]
-            elif kind is str or kind is bytes:
-                texts += values[start::period]
-            elif kind not in _NUMBERS:
-                return False
-        if list(map(type, values)) != kinds * (len(values) // period):
-            return False
-        size = self.bytes + sum(map(len, lists + texts))
-        containers = self._containers + len(lists)
-        if size > MAX_BYTES or containers > MAX_CONTAINERS or not _are_all(int, _joined(lists)):
-            return False
-        self.bytes, self._containers = size, containers
-        self._count_ahead_at += len(lists)
-        return True
 
     def _count_items(self, containers: list[Any]) -> int:
         """Before they are copied: one large container may be here many times."""
@@ -347,8 +338,6 @@ class Encoder:
         values = gc.get_referents(*rows)
         if 0 < total == len(values) == len(rows) * len(set().union(*rows)):
             self.bytes += sum(map(len, first)) * len(rows)
-            if self._are_flat(values, len(first)):
-                return None
             inner = {}
             for key in first:
                 if node := self._column([row[key] for row in rows], depth):
@@ -364,15 +353,40 @@ class Encoder:
         both = _or_plain(key_node, keys), _or_plain(value_node, values)
         return [nodes.DICTS, list(map(len, rows)), *both]
 
-    def _instances(self, values: list[Any], form: Form, depth: int) -> Node:
-        number = self._class_number(form.kind, form.name, form.signature)
+    def _records(self, values: list[Any], form: Form, depth: int) -> Node | None:
+        """Return None unless these simple instances have the same attributes, two or more."""
+        rows = [value.__dict__ for value in values]
+        names, total = list(rows[0]), sum(map(len, rows))
+        if total != (period := len(names)) * len(rows) or self.bytes + total > MAX_BYTES:
+            return None
+        if period < 2 or _CUDA_INTERFACE in names or not _STR.issuperset(map(type, names)):
+            return None
+        try:
+            items = _joined(map(operator.itemgetter(*names), rows))
+        except KeyError:
+            return None
+        self.bytes += total
+        inner = {}
+        for start in range(period):
+            if type(items[start]) not in BUILT_IN:
+                inner[start] = self._column(items[start::period], depth)
+                items[start::period] = [None] * len(rows)
+        rest = self._pickled(items, depth) or self._mixed(items, depth, period) or [PLAIN, items]
+        return [nodes.RECORDS, self._class_number(form), names, rest, inner]
+
+    def _instances(self, values: list[Any], form: Form, depth: int) -> Node | None:
+        if form.is_simple and (records := self._records(values, form, depth)):
+            return records
+        if _any_is_array(values, form):
+            self._containers -= len(values)  # they are counted again
+            return self._each(values, depth - 1)
+        number = self._class_number(form)
+        if form.is_enum:
+            own = [value._value_ for value in values]
+            return [nodes.MEMBERS, number, self._column(own, depth) or [PLAIN, own]]
         if form.is_simple:
             dicts = [value.__dict__ for value in values]
             return [nodes.INSTANCES, number, self._dicts(dicts, depth) or [PLAIN, dicts]]
-        if form.is_enum:
-            own = [value._value_ for value in values]
-            if _SHORT_KINDS.issuperset(map(type, own)) and all(map(_is_short, set(own))):
-                return [nodes.MEMBERS, number, own]
         # With no pieces, no column would say how many there are. And copies of one large container
         # could take any memory before they were counted.
         if not form.pieces or len(set(map(id, values))) < len(values):
@@ -390,60 +404,3 @@ class Encoder:
             inner = self._dicts(got, depth) if type(got[0]) is dict else self._lists(got, depth)
             node.append(_or_plain(inner, got))
         return node
-
-
-class CarefulEncoder(Encoder):
-    """For an object that `Encoder` has failed on: it takes each value alone."""
-
-    def _atom(self, value: Any, kind: type) -> Node | None:
-        if kind is int and value not in _SMALL_INTS:
-            length = value.bit_length() // 8 + 1
-            self.bytes += length
-            self._check_limits()
-            return [nodes.BIG_INT, value.to_bytes(length, signed=True)]
-        super()._atom(value, kind)
-        if kind is str and not value.isascii():
-            self._check_limits()
-            try:
-                value.encode()
-            except UnicodeEncodeError:
-                return [nodes.SURROGATES, value.encode(errors="surrogatepass")]
-        return None
-
-    def _list(self, items: list[Any], depth: int) -> Node | None:
-        return self._stepwise(items, depth, "[{}]".format)
-
-    def _dict(self, items: dict[Any, Any], depth: int) -> Node | None:
-        keys = list(items)
-        return self._keyed(items, depth, lambda index: f"[{_literal(keys[index])}]")
-
-    def _attributes(self, kind: type, attributes: dict[str, Any], depth: int) -> Node:
-        kept = attributes.copy()
-        for name, value in attributes.items():
-            if type(name) is str and classes.is_derived(kind, name):
-                try:
-                    Encoder(value, self._describe)._value(value, type(value), depth)
-                except Refusal:
-                    del kept[name]
-        names = list(kept)
-        return self._keyed(kept, depth, lambda index: f".{names[index]}")
-
-    def _keyed(self, items: dict[Any, Any], depth: int, step: Callable[[int], str]) -> Node:
-        keys = self._stepwise(list(items), depth, ".keys()[{}]".format)
-        return [nodes.PAIRS, keys, self._stepwise(list(items.values()), depth, step)]
-
-    def _stepwise(self, items: list[Any], depth: int, step: Callable[[int], str]) -> Node:
-        self.bytes += len(items)
-        rest, inner = items.copy(), {}
-        for index, item in enumerate(items):
-            try:
-                if node := self._value(item, type(item), depth):
-                    inner[index], rest[index] = node, None
-            except Refusal as refusal:
-                refusal.steps.append(step(index))
-                raise
-        return [LIST, rest, inner]
-
-
-def _literal(key: object) -> str:
-    return f'"{key}"' if type(key) is str and key.isprintable() else reprlib.repr(key)

@@ -19,26 +19,33 @@ Node = list[Any]
 PLAIN = 0  # data
 # These have a list, or for DICT a dict, and then the nodes that go into it, by index or key.
 LIST, TUPLE, SET, FROZENSET, DICT = range(1, 6)
-SIMPLE = 6  # a class's number, a node for the `__dict__`
-MEMBER = 7  # an enum's number, its member's value, which is an int or a str
+SIMPLE = 6  # as DICT, for a `__dict__`, and then a class's number
+MEMBER = 7  # an enum's number, its member's value, which is an atom
 CAST = 8  # a sequence's tag, a column
 PAIRS = 9  # a column of keys, a column of values
 INSTANCE = 10  # a class's number, then a node for each piece of its `Form`
 ARRAY = 11  # an array's number
-SUBCLASSED_ARRAY = 12  # an array's number, a class's number, requires_grad, __dict__, slots
+SUBCLASSED_ARRAY = 12  # an array's number, a class's name, requires_grad, __dict__, slots
 BIG_INT = 13  # bytes
 SURROGATES = 14  # the bytes of a str that is not valid Unicode
+PICKLED = 15  # the pickle of data that has built-in types alone
 
 # Columns
-SEQUENCES = 15  # a sequence's tag, a column of lists
-SPLIT = 16  # lengths, a column of all the lists' items
-INTERLEAVED = 17  # columns that take turns
-TABLE = 18  # plain dicts, and by key the columns that go into them
-DICTS = 19  # lengths, a column of all the keys, a column of all the values
-INSTANCES = 20  # a class's number, then a column for each piece
-MEMBERS = 21  # an enum's number, its members' values, which are ints or strs
+SEQUENCES = 16  # a sequence's tag, a column of lists
+SPLIT = 17  # lengths, a column of all the lists' items
+INTERLEAVED = 18  # columns that take turns
+TABLE = 19  # plain dicts, and by key the columns that go into them
+DICTS = 20  # lengths, a column of all the keys, a column of all the values
+INSTANCES = 21  # a class's number, then a column for each piece
+MEMBERS = 22  # an enum's number, a column of its members' values
+# A class's number, its attributes' names, a column of one instance's values after another's, and
+# by the name's index the columns that go into that.
+RECORDS = 23
 
+NUMBERS = frozenset({type(None), bool, int, float})
+ATOMS = NUMBERS | {str, bytes}
 SEQUENCE_TAGS: dict[type, int] = {list: LIST, tuple: TUPLE, set: SET, frozenset: FROZENSET}
+BUILT_IN = ATOMS | {bytearray, dict, *SEQUENCE_TAGS}
 
 
 class Raised(Exception):

@@ -4,6 +4,7 @@ The header has all that is not an array and, if they can be read at once, the sm
 parts are the other arrays and the bundles, and each is an operation of its own.
 """
 
+import pickle
 import secrets
 import struct
 import zlib
@@ -16,17 +17,22 @@ from aiocoll._arrays import create
 from aiocoll._arrays.array import Array, Family
 from aiocoll._engine.records import KEY_BYTES
 from aiocoll._errors import LimitError, MismatchError
+from aiocoll._objects import pickling
 from aiocoll._objects.arrays import Small, copy_in, copy_out
+from aiocoll._objects.careful_encoder import CarefulEncoder
 from aiocoll._objects.counting import too_large
 from aiocoll._objects.decoder import Decoder
-from aiocoll._objects.encoder import CarefulEncoder, Encoder, Refusal
-from aiocoll._objects.nodes import MAX_BYTES, PLAIN, Raised, damaged
+from aiocoll._objects.encoder import Encoder, Refusal
+from aiocoll._objects.nodes import MAX_BYTES, MAX_DEPTH, PLAIN, SEQUENCE_TAGS, Raised, damaged
 
 # The checksum of all that follows it; then the number of parts, whether the object needs PyTorch,
 # and the length of the nodes. The nodes follow, then any small arrays, then the parts' key.
 _CHECKSUM = struct.Struct("=I")
 _FIELDS = struct.Struct("=I?I")
 _START = struct.Struct("=II?I")
+# An object of built-in types alone may have its pickle in place of nodes, which start otherwise.
+_PICKLE = pickle.PROTO[0]
+_CONTAINERS = {dict, *SEQUENCE_TAGS}
 
 Part = Array | list[Small]
 Header = bytes | memoryview
@@ -52,11 +58,14 @@ class Sender(Protocol):
 
 
 def pack(value: object, sender: Sender) -> tuple[bytes, list[Part]]:
+    writer = pickling.Writer()
+    if type(value) in _CONTAINERS and (data := writer.dump(value, MAX_DEPTH)):
+        return _header(data), []
     try:
         try:
-            return _pack(Encoder(value, sender.describe_inside), sender)
+            return _pack(Encoder(value, sender.describe_inside, writer), sender)
         except (Refusal, OverflowError, TypeError, UnicodeEncodeError):  # three are msgspec's
-            return _pack(CarefulEncoder(value, sender.describe_inside), sender)
+            return _pack(CarefulEncoder(value, sender.describe_inside, writer), sender)
     except Refusal as refusal:
         raise refusal.error(f"{sender.name}: obj") from refusal.__cause__
     except LimitError as error:
@@ -68,12 +77,8 @@ def pack(value: object, sender: Sender) -> tuple[bytes, list[Part]]:
 
 def _pack(encoder: Encoder, sender: Sender) -> tuple[bytes, list[Part]]:
     node = encoder.encode()
-    if encoder.bytes > MAX_BYTES:
-        raise too_large()
     parts: list[Part] = []
-    names, layouts, needs_torch, tail = [*encoder.classes], None, False, b""
-    for name, _ in names:
-        needs_torch |= name.startswith(("torch:", "torch."))
+    layouts, needs_torch, tail = None, encoder.needs_torch, b""
     if arrays := encoder.arrays:
         layouts = arrays.layouts, arrays.layout_of
         needs_torch |= arrays.needs_torch
@@ -83,10 +88,14 @@ def _pack(encoder: Encoder, sender: Sender) -> tuple[bytes, list[Part]]:
         else:
             parts += arrays.bundles
         tail += secrets.token_bytes(KEY_BYTES) if parts else b""
-    if len(data := _encode((node, names, layouts))) > MAX_BYTES:
+    if len(data := _encode((node, encoder.classes, layouts))) > MAX_BYTES:
         raise too_large()
-    rest = _FIELDS.pack(len(parts), needs_torch, len(data)) + data + tail
-    return _CHECKSUM.pack(zlib.crc32(rest)) + rest, parts
+    return _header(data, tail, len(parts), needs_torch), parts
+
+
+def _header(data: bytes, tail: bytes = b"", parts: int = 0, needs_torch: bool = False) -> bytes:
+    rest = _FIELDS.pack(parts, needs_torch, len(data)) + data + tail
+    return _CHECKSUM.pack(zlib.crc32(rest)) + rest
 
 
 def is_complete(header: Header) -> bool:
@@ -120,7 +129,9 @@ def unpack(header: memoryview, parts: Sequence[Any] = ()) -> Any:
     count, _, length = _check(header)
     end = _START.size + length
     try:
-        node, names, layouts = _decode(header[_START.size : end])
+        if (data := header[_START.size : end])[0] == _PICKLE:
+            return pickling.load(data)
+        node, names, layouts = _decode(data)
         if node[0] == PLAIN:
             return node[1]
         arrays = []
@@ -142,4 +153,5 @@ def unpack(header: memoryview, parts: Sequence[Any] = ()) -> Any:
 def _is_damage(error: Exception) -> bool:
     """Others come from a signal handler, or from a class's own `__hash__` or `__eq__`."""
     usual = ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError
-    return isinstance(error, (*usual, SyntaxError, SystemError, msgspec.DecodeError))
+    pickles = BufferError, DeprecationWarning, EOFError, pickle.UnpicklingError
+    return isinstance(error, (*usual, *pickles, SyntaxError, SystemError, msgspec.DecodeError))

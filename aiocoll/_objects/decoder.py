@@ -61,10 +61,13 @@ class Decoder:
         both = expect(self.build(keys), list), expect(self.build(values), list)
         return dict(zip(*both, strict=True))
 
-    def _member(self, number: int, value: object) -> Any:
+    def _enum(self, number: int) -> type:
         if not (form := self._forms[number]).is_enum:
             raise _other_layout(form)
-        return classes.member_of(form.kind, value)
+        return form.kind
+
+    def _member(self, number: int, value: object) -> Any:
+        return classes.member_of(self._enum(number), value)
 
     def _instance(self, number: int, *pieces: Node) -> Any:
         form = self._forms[number]
@@ -130,11 +133,18 @@ class Decoder:
         return values
 
     def _records(
-        self, number: int, names: list[str], rest: Node, inner: dict[int, Node]
+        self,
+        number: int,
+        names: list[str],
+        rest: Node,
+        inner: dict[int, Node],
+        enums: dict[int, int],
     ) -> list[Any]:
         form, items, period = self._forms[number], self._column(rest), len(names)
         for start, node in inner.items():
             items[start::period] = self._column(node)
+        for start, each in enums.items():
+            items[start::period] = classes.members_of(self._enum(each), items[start::period])
         count, left_over = divmod(len(items), period)
         if left_over:
             raise damaged("the rows do not add up")
@@ -151,9 +161,7 @@ class Decoder:
         return values if form.is_simple else [_from_dict(form, row) for row in rows]
 
     def _members(self, number: int, node: Node) -> list[Any]:
-        if not (form := self._forms[number]).is_enum:
-            raise _other_layout(form)
-        return classes.members_of(form.kind, self._column(node))
+        return classes.members_of(self._enum(number), self._column(node))
 
 
 def _from_dict(form: Form, attributes: Any) -> Any:

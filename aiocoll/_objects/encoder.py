@@ -31,7 +31,6 @@ from aiocoll._objects.nodes import (
 )
 from aiocoll._objects.pickling import Writer
 
-_STR = frozenset({str})
 _CUDA_INTERFACE = "__cuda_array_interface__"
 # Past so many containers that were taken one at a time, or so many bytes, count them all first.
 _MANY_STEPS, _MANY_BYTES = 2**14, 2**23
@@ -71,6 +70,10 @@ def _not_found(kind: type) -> Refusal:
     )
 
 
+def _are_all(kind: type, values: list[Any]) -> bool:
+    return operator.countOf(map(type, values), kind) == len(values)
+
+
 def _any_is_array(values: Iterable[Any], form: Form) -> bool:
     """An instance's own attribute can make it one. A class's `__getattr__` is not asked."""
     if form.is_enum or classes.is_registered(form.kind) or not form.kind.__dictoffset__:
@@ -101,8 +104,8 @@ class Encoder:
         self._count_ahead_at, self._check_at = _MANY_STEPS, _MANY_BYTES
         self.bytes = 0  # never more than the encoding will have
         self.arrays: Arrays | None = None
-        self.needs_torch = False
         self.classes: list[tuple[str, str]] = []
+        self.needs_torch = False  # for those classes
         self._class_numbers: dict[type, int] = {}
 
     def encode(self) -> Node:
@@ -286,7 +289,7 @@ class Encoder:
         is_worth_pickling = kind in BUILT_IN and (kind not in ATOMS or length >= _MANY_TO_PICKLE)
         if is_worth_pickling and (node := self._pickled(values, depth)):
             return node
-        if kind is not type(values[-1]) or operator.countOf(map(type, values), kind) != length:
+        if kind is not type(values[-1]) or not _are_all(kind, values):
             return self._mixed(values, depth, period)
         if kind in ATOMS:
             self.bytes += 0 if kind in NUMBERS else sum(map(len, values))
@@ -295,10 +298,7 @@ class Encoder:
         form = None if is_container else classes.form_of(kind)  # type: ignore[arg-type]
         if depth > _DEEPEST_COLUMN or not (is_container or form):
             return self._each(values, depth)
-        self._containers += length
-        self._count_ahead_at += length
-        if self._containers > MAX_CONTAINERS:
-            raise too_many()
+        self._count_containers(length)
         if form:
             return self._instances(values, form, depth + 1)
         if kind is dict:
@@ -319,6 +319,12 @@ class Encoder:
         columns = [values[start::period] for start in range(period)]
         found = [self._column(column, depth) for column in columns]
         return [nodes.INTERLEAVED, *map(_or_plain, found, columns)] if any(found) else None
+
+    def _count_containers(self, count: int) -> None:
+        self._containers += count
+        self._count_ahead_at += count
+        if self._containers > MAX_CONTAINERS:
+            raise too_many()
 
     def _count_items(self, containers: list[Any]) -> int:
         """Before they are copied: one large container may be here many times."""
@@ -359,26 +365,33 @@ class Encoder:
         names, total = list(rows[0]), sum(map(len, rows))
         if total != (period := len(names)) * len(rows) or self.bytes + total > MAX_BYTES:
             return None
-        if period < 2 or _CUDA_INTERFACE in names or not _STR.issuperset(map(type, names)):
+        if period < 2 or not _are_all(str, names) or _CUDA_INTERFACE in names:
             return None
         try:
             items = _joined(map(operator.itemgetter(*names), rows))
         except KeyError:
             return None
         self.bytes += total
-        inner = {}
+        inner, enums = {}, {}
         for start in range(period):
-            if type(items[start]) not in BUILT_IN:
-                inner[start] = self._column(items[start::period], depth)
-                items[start::period] = [None] * len(rows)
+            if (kind := type(items[start])) in BUILT_IN:
+                continue
+            column, own = items[start::period], classes.form_of(kind)  # type: ignore[arg-type]
+            if own and own.is_enum and _are_all(kind, column):
+                self._count_containers(len(column))
+                enums[start] = self._class_number(own)
+                items[start::period] = [member._value_ for member in column]
+            else:
+                inner[start] = self._column(column, depth)
+                items[start::period] = [None] * len(column)
         rest = self._pickled(items, depth) or self._mixed(items, depth, period) or [PLAIN, items]
-        return [nodes.RECORDS, self._class_number(form), names, rest, inner]
+        return [nodes.RECORDS, self._class_number(form), names, rest, inner, enums]
 
     def _instances(self, values: list[Any], form: Form, depth: int) -> Node | None:
         if form.is_simple and (records := self._records(values, form, depth)):
             return records
         if _any_is_array(values, form):
-            self._containers -= len(values)  # they are counted again
+            self._count_containers(-len(values))  # they are counted again
             return self._each(values, depth - 1)
         number = self._class_number(form)
         if form.is_enum:

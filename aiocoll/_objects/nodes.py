@@ -38,8 +38,8 @@ TABLE = 19  # plain dicts, and by key the columns that go into them
 DICTS = 20  # lengths, a column of all the keys, a column of all the values
 INSTANCES = 21  # a class's number, then a column for each piece
 MEMBERS = 22  # an enum's number, a column of its members' values
-# A class's number, its attributes' names, a column of one instance's values after another's, and
-# by the name's index the columns that go into that.
+# Simple instances with the same attributes: a class's number, the names, a column of one instance's
+# values after another's, and by a name's index the column that goes there or the enum's number.
 RECORDS = 23
 
 NUMBERS = frozenset({type(None), bool, int, float})

@@ -12,13 +12,13 @@ from typing import Any, NoReturn
 
 from aiocoll._objects.nodes import damaged
 
-# The pickler counts nothing, so what passes a limit must be left to the encoder.
+# The pickler counts no containers, so a large object is left to the encoder, which does.
 _MOST_BYTES = 2**19
 # An attempt that fails counts as so many, or an object could be read again at each of its levels.
 _FAILURE_BYTES = 2**15
 # To look below a wider level for depth would take as long as the pickler saves.
 _WIDEST_LEVEL = 16
-# The others name a class, call something or use the memo.
+# Those that `Writer` gives rise to. The others name a class, call something or use the memo.
 _OPCODES = {
     *("PROTO", "FRAME", "STOP", "MARK", "NONE", "NEWTRUE", "NEWFALSE", "BINFLOAT"),
     *("BININT", "BININT1", "BININT2", "LONG1", "LONG4", "SHORT_BINUNICODE", "BINUNICODE"),
@@ -46,13 +46,10 @@ class _Pickler(pickle.Pickler):
 class Writer:
     """Pickles parts of one object, up to `_MOST_BYTES` in all."""
 
-    __slots__ = ("_chunks", "spent")
+    spent = 0
     _chunks: list[bytes]
 
-    def __init__(self) -> None:
-        self.spent = 0
-
-    def dump(self, container: object, most_levels: int) -> bytes | None:
+    def dump(self, container: Any, most_levels: int) -> bytes | None:
         """Return None unless it has built-in types alone, fits, and is not seen to be too deep."""
         if self.spent >= _MOST_BYTES:
             return None
@@ -61,11 +58,11 @@ class Writer:
         pickler.fast = True  # no memo, so what appears twice arrives as two
         try:
             pickler.dump(container)
-        # ValueError is for a cycle, which the pickler also sees in many equal frozensets.
         except (_GiveUp, RecursionError, ValueError):
+            # The last is for a cycle, which the pickler also sees in a repeated frozenset.
             self.spent = min(self.spent + _FAILURE_BYTES, _MOST_BYTES)
             return None
-        level = gc.get_referents(container)
+        level = gc.get_referents(container) if len(container) <= _WIDEST_LEVEL else []
         while 0 < len(level) <= _WIDEST_LEVEL:
             if not (most_levels := most_levels - 1):
                 return None

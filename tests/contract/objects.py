@@ -263,3 +263,16 @@ def _maker(dice, rare, budget):
         )
 
     return make
+
+
+def random_built_in(dice, depth):
+    """Of those types alone that pickle writes without naming a class."""
+    atoms = HASHABLE[:7] + RARE
+    if depth == 0 or dice.random() < 0.2:
+        return dice.choice([*atoms, lambda dice: bytearray(dice.randbytes(3))])(dice)
+    keys = [dice.choice(atoms)(dice) for _ in range(dice.choice([0, 1, 2, 3, 5, 9]))]
+    kind = dice.choice([list, list, tuple, dict, dict, set, frozenset])
+    if kind in (set, frozenset):
+        return kind(keys)
+    values = [random_built_in(dice, depth - 1) for _ in keys]
+    return dict(zip(keys, values, strict=True)) if kind is dict else kind(values)

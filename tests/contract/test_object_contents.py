@@ -6,9 +6,11 @@ import enum
 import fractions
 import functools
 import importlib
+import itertools
 import json
 import os
 import pathlib
+import pickle
 import random
 import subprocess
 import sys
@@ -23,6 +25,7 @@ import pytest
 import aiocoll
 from tests.contract.checks import MIB, assert_equal, assert_works, during, meet, raises
 from tests.contract.objects import (
+    Access,
     Batch,
     Colour,
     Config,
@@ -32,6 +35,7 @@ from tests.contract.objects import (
     Word,
     assert_alike,
     having,
+    random_built_in,
     random_object,
 )
 from tests.contract.test_library_arrays import needs, own_ranks  # noqa: F401
@@ -59,6 +63,57 @@ async def test_random_objects_arrive_as_they_were_sent(comm):
                 await earlier
 
 
+@dataclasses.dataclass
+class Pair:
+    first: object
+    second: object
+
+
+@on_ranks(1, backends=["shm"])
+async def test_built_in_data_arrives_as_it_was_sent_wherever_it_is(comm):
+    for seed in range(100):
+        dice = random.Random(seed)
+        items = [random_built_in(dice, 3) for _ in range(5)]
+        for value in (items, Pair(items, ...), [Pair(Colour.RED, each) for each in items]):
+            with during(seed):
+                assert_alike(await looped_back(comm, value), value)
+    # The pickler takes the first for a cycle, and the others are too long for it.
+    many = [[frozenset({1})] * 60, [(n, "a") for n in range(70_000)], [bytes(MIB), [0] * 300]]
+    for value in many:
+        assert await looped_back(comm, value) == value
+
+
+@on_ranks(1, backends=["shm"])
+async def test_what_appears_twice_arrives_as_two(comm):
+    row = [0]
+    for count in (2, 30):
+        rows = await looped_back(comm, [row] * count)
+        pairs = await looped_back(comm, [Pair(row, row)] * count)
+        rows += [each for pair in pairs for each in (pair.first, pair.second)]
+        assert_equal((rows, len(set(map(id, rows)))), ([row] * 3 * count, 3 * count))
+
+
+@on_ranks(1, backends=["shm"])
+async def test_instances_in_a_list_need_not_be_alike(comm):
+    def lacking(value, name):
+        delattr(value, name)
+        return value
+
+    usual = [Colour.RED, Access.READ | Access.WRITE, Planet.EARTH, np.ones(1), None, Pair(1, 2)]
+    for each in usual:
+        odd_ones = [
+            *[Pair(0, other) for other in (*usual, Colour.GREEN, Word.A, 1)],
+            having(Pair(0, each), third=3),
+            having(lacking(Pair(0, each), "first"), third=3),
+            lacking(Pair(0, each), "second"),
+        ]
+        for odd, at in itertools.product(odd_ones, (0, 2, 5)):
+            value = [Pair(index, each) for index in range(6)]
+            value[at] = odd
+            with during((each, vars(odd), at)):
+                assert_alike(await looped_back(comm, value), value)
+
+
 @on_ranks(1, backends=["shm"])
 async def test_one_odd_value_among_many_keeps_its_type(comm):
     odd_ones = [True, 1.0, Colour.RED, np.int64(1), 2**64, "\udc80", bytearray(1), Word.A, (1,)]
@@ -69,6 +124,7 @@ async def test_one_odd_value_among_many_keeps_its_type(comm):
             shapes = [items, [[1, each] for each in items], [{"a": each} for each in items]]
             shapes.append([("a", [1], [2, each, 3]) for each in items])
             shapes.append([{"a": [1, each], "b": 0.5} for each in items])
+            shapes += [items * 3, [Pair(1, each) for each in items], [Pair(1, [0, *items])] * 4]
             if isinstance(usual, typing.Hashable) and isinstance(odd, typing.Hashable):
                 shapes.append([{each: 0} for each in items])
             for value in shapes:
@@ -240,6 +296,8 @@ async def test_what_cannot_be_sent_is_refused_in_the_call_with_its_path(comm):
         (np.ma.masked_array([1]), "", "mask"),
         (Batch, "", "type"),
         (Text("a"), "", "Text"),
+        ([*range(300), pickle.PickleBuffer(b"a")], "[300]", "PickleBuffer"),
+        ([Pair(0, [n]) for n in (*range(40), print)], "[40].second[0]", "cannot be sent"),
         (Pattern.__new__(Pattern, print), "", "Pattern"),
         (having(np.ones(1).view(LocalArray), unit="m"), "", "LocalArray"),
         (np.dtype("i4", metadata={"a": 1}), "", "metadata"),
@@ -287,6 +345,25 @@ async def test_the_limits_are_the_same_however_an_object_is_shaped(comm):
     for row in rows:
         with raises(aiocoll.LimitError, "limit", "bytes"):
             comm.send_object([row] * 300, 0)
+
+
+@on_ranks(1, backends=["shm"])
+async def test_pickled_data_counts_towards_the_limits(comm):
+    def nested(depth):
+        return functools.reduce(lambda x, _: [x], range(depth), 0)
+
+    # Below a wide level, only Python's own limit on recursion is felt.
+    wide = [*range(20), nested(150)]
+    assert_equal(await looped_back(comm, wide), wide)
+    wide.append(wide)
+    with raises(aiocoll.LimitError, "limit", "depth"):
+        comm.send_object(wide, 0)
+    doubling = functools.reduce(lambda x, _: [x, x], range(60), 0)
+    # The first list is pickled. The second is too long for that, and alone is within the limit.
+    many = Pair([()] * 200_000, [()] * 900_000)
+    for value in (doubling, many):
+        with raises(aiocoll.LimitError, "limit", "containers"):
+            comm.send_object(value, 0)
 
 
 def operations_so_far(comm):
@@ -357,8 +434,9 @@ async def test_a_type_must_be_registered_in_the_same_way_on_both_sides(comm):
 def test_register_type_refuses_what_could_not_work():
     with raises(TypeError, "must be a class"):
         aiocoll.register_type(1)
-    with raises(ValueError, "list"):
-        aiocoll.register_type(list, encode=tuple, decode=list)
+    for kind in (list, bytearray):
+        with raises(ValueError, kind.__name__):
+            aiocoll.register_type(kind, encode=tuple, decode=kind)
     with raises(TypeError, "both"):
         aiocoll.register_type(Opaque, encode=vars)
     with raises(TypeError, "pass encode and decode"):

@@ -1,6 +1,7 @@
 """Damaged bytes, and objects that would run code, are refused with no effect."""
 
 import contextlib
+import copyreg
 import dataclasses
 import importlib.util
 import pickle
@@ -18,7 +19,7 @@ import pytest
 import aiocoll
 from aiocoll._objects import nodes, serialization
 from tests.contract.checks import MIB, assert_equal, assert_works, during, raises
-from tests.contract.objects import random_object
+from tests.contract.objects import random_built_in, random_object
 from tests.contract.test_limits import kibibytes_in
 from tests.harness import on_ranks
 
@@ -73,6 +74,8 @@ def small_headers(count):
         dice = random.Random(seed)
         with contextlib.suppress(TypeError):  # it has an array that would have to be described
             yield dice, header_of(random_object(dice, 40))
+        if seed % 3 == 0:
+            yield dice, header_of([random_built_in(dice, 3)])
 
 
 def damage(dice, data):
@@ -149,6 +152,10 @@ async def test_a_peer_can_have_nothing_imported_or_called(comm):
     watchful = [nodes.INSTANCE, 0, plain({})]
     name = [f"{__name__}:Watchful", "the fields []"]
     assert type(await delivered(comm, written(watchful, name))) is Watchful
+    records = [nodes.RECORDS, 0, ["a", "__class__"], plain([1, 2]), {}, {}]
+    CALLS.clear()
+    assert_equal(vars(*await delivered(comm, written(records, name))), {"a": 1, "__class__": 2})
+    assert_equal(CALLS, [])
 
     def holding(**given):
         return [nodes.DICT, dict.fromkeys(given), given]
@@ -169,13 +176,16 @@ async def test_a_peer_can_have_nothing_imported_or_called(comm):
         written([nodes.ARRAY, 0], layouts=[(0, "object", 8, [1])]),
         written([nodes.ARRAY, 0], layouts=[(0, "uint8", 1, [2**40])]),
         written(
-            [nodes.SUBCLASSED_ARRAY, 0, 0, False, plain({}), plain({})],
-            [f"{__name__}:Unlisted", ""],
+            [nodes.SUBCLASSED_ARRAY, 0, f"{__name__}:Unlisted", False, plain({}), plain({})],
             layouts=[(0, "int64", 8, [1])],
         ),
         written(plain(msgspec.msgpack.Ext(1, b"x"))),
         written([nodes.SPLIT, [2, -2, 2], plain([1, 2])]),
-        written([nodes.MEMBERS, 0, [0, 0]], name),
+        written([nodes.MEMBERS, 0, plain([0, 0])], name),
+        written([nodes.RECORDS, 0, ["a"], plain([0]), {}, {0: 0}], name),
+        written([nodes.RECORDS, 0, ["a", "b"], plain([0, 0, 0]), {}, {}], name),
+        written([nodes.RECORDS, 0, ["a"], plain([0]), {}, {}], ["decimal:Decimal", ""]),
+        written([nodes.SIMPLE, {}, {}, 0], ["decimal:Decimal", ""]),
     ]
     # An instance in each place where data belongs.
     for node, *other in [
@@ -185,7 +195,9 @@ async def test_a_peer_can_have_nothing_imported_or_called(comm):
         ([nodes.SPLIT, [1], watchful],),
         ([nodes.DICTS, [1], watchful, watchful],),
         ([nodes.TABLE, [{}], {"a": watchful}],),
-        ([nodes.SIMPLE, 0, watchful],),
+        ([nodes.SIMPLE, [None], {0: watchful}, 0],),
+        ([nodes.RECORDS, 0, ["a"], watchful, {}, {}],),
+        ([nodes.RECORDS, 0, ["a"], plain([0]), {0: watchful}, {}],),
         ([nodes.INSTANCE, 0, watchful],),
         ([nodes.INSTANCES, 0, in_list],),
         ([nodes.INSTANCE, 1, in_list], ["decimal:Decimal", ""]),
@@ -208,3 +220,42 @@ async def test_a_peer_can_have_nothing_imported_or_called(comm):
                 await delivered(comm, header)
     assert type(lazy) is not types.ModuleType, "it was loaded"
     await assert_works(comm)
+
+
+class Calling:
+    def __reduce__(self):
+        return record, ()
+
+
+@on_ranks(1, backends=["shm"])
+async def test_a_pickle_can_have_nothing_imported_or_called(comm):
+    name = f"{__name__}\nrecord\n".encode()
+    pickles = [
+        *[pickle.dumps([Calling()], protocol) for protocol in range(6)],
+        pickle.GLOBAL + b"this\ns\n" + pickle.STOP,
+        pickle.MARK + pickle.INST + name + pickle.STOP,
+        pickle.NONE + pickle.BINPERSID + pickle.STOP,
+        pickle.NEXT_BUFFER + pickle.STOP,
+        pickle.EXT1 + b"\xf0" + pickle.EMPTY_TUPLE + pickle.REDUCE + pickle.STOP,
+        # Each asks for more memory than there is.
+        pickle.BINBYTES8 + struct.pack("<Q", 2**40) + pickle.STOP,
+        pickle.NONE + pickle.LONG_BINPUT + struct.pack("<I", 2**32 - 1),
+    ]
+
+    async def assert_refused():
+        with no_effects():
+            for data in pickles:
+                for header in (sealed(b"\x80\x05" + data), written([nodes.PICKLED, data])):
+                    with during(header), raises(aiocoll.MismatchError, "damaged"):
+                        await delivered(comm, header)
+        value = [[1, 2**70, "é\udc80", b"", bytearray(1), 0.5, None, True], {(): {frozenset()}}]
+        assert_equal(await delivered(comm, header_of(value)), value)
+
+    await assert_refused()
+    # Once a program has unpickled an extension, the unpickler no longer asks about it.
+    copyreg.add_extension(__name__, "record", 240)
+    try:
+        assert pickle.loads(pickle.dumps(record)) is record
+        await assert_refused()
+    finally:
+        copyreg.remove_extension(__name__, "record", 240)

@@ -60,5 +60,8 @@ def _pieces_of(alike: list[Any], piece: Piece) -> list[Collection[Any]]:
     """One for each distinct value: getting a piece may copy it, and an object may repeat one."""
     found = {}
     for key, value in dict(zip(map(id, alike), alike, strict=True)).items():
-        found[key] = got.values() if isinstance(got := piece.get(value), dict) else got
+        if isinstance(got := piece.get(value), dict):
+            found[key] = got.values() if piece.is_attributes else [*got, *got.values()]
+        else:
+            found[key] = got
     return list(map(found.__getitem__, map(id, alike)))

@@ -243,7 +243,7 @@ class Encoder:
                 inner = self._attributes(form.kind, got, depth)
             else:
                 inner = self._dict(got, depth) if type(got) is dict else self._list(got, depth)
-            node.append(inner or [PLAIN, got])
+            node.append(_or_plain(inner, got))
         return node
 
     def _attributes(self, kind: type, attributes: dict[str, Any], depth: int) -> Node | None:
@@ -276,7 +276,7 @@ class Encoder:
         if classes.find(name := name_of(kind)) is not kind:
             raise _not_found(kind)
         self.needs_torch |= not isinstance(x, np.ndarray)
-        attributes = [self._attributes(kind, each, depth) or [PLAIN, each] for each in state[1:]]
+        attributes = [_or_plain(self._attributes(kind, each, depth), each) for each in state[1:]]
         return [nodes.SUBCLASSED_ARRAY, number, name, state[0], *attributes]
 
     # ---- Many values at a time ----
@@ -361,7 +361,9 @@ class Encoder:
 
     def _records(self, values: list[Any], form: Form, depth: int) -> Node | None:
         """Return None unless these simple instances have the same attributes, two or more."""
-        rows = [value.__dict__ for value in values]
+        rows = [row for value in values if type(row := value.__dict__) is dict]
+        if len(rows) < len(values):
+            return None
         names, total = list(rows[0]), sum(map(len, rows))
         if total != (period := len(names)) * len(rows) or self.bytes + total > MAX_BYTES:
             return None
@@ -396,10 +398,10 @@ class Encoder:
         number = self._class_number(form)
         if form.is_enum:
             own = [value._value_ for value in values]
-            return [nodes.MEMBERS, number, self._column(own, depth) or [PLAIN, own]]
+            return [nodes.MEMBERS, number, _or_plain(self._column(own, depth), own)]
         if form.is_simple:
             dicts = [value.__dict__ for value in values]
-            return [nodes.INSTANCES, number, self._dicts(dicts, depth) or [PLAIN, dicts]]
+            return [nodes.INSTANCES, number, _or_plain(self._dicts(dicts, depth), dicts)]
         # With no pieces, no column would say how many there are. And copies of one large container
         # could take any memory before they were counted.
         if not form.pieces or len(set(map(id, values))) < len(values):

@@ -7,7 +7,7 @@ import copyreg
 import gc
 import io
 import pickle
-import pickletools
+import sys
 from typing import Any, NoReturn
 
 from aiocoll._objects.nodes import damaged
@@ -18,16 +18,21 @@ _MOST_BYTES = 2**19
 _FAILURE_BYTES = 2**15
 # To look below a wider level for depth would take as long as the pickler saves.
 _WIDEST_LEVEL = 16
-# Those that `Writer` gives rise to. The others name a class, call something or use the memo.
-_OPCODES = {
-    *("PROTO", "FRAME", "STOP", "MARK", "NONE", "NEWTRUE", "NEWFALSE", "BINFLOAT"),
-    *("BININT", "BININT1", "BININT2", "LONG1", "LONG4", "SHORT_BINUNICODE", "BINUNICODE"),
-    *("SHORT_BINBYTES", "BINBYTES", "BYTEARRAY8", "EMPTY_LIST", "APPEND", "APPENDS"),
-    *("EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "EMPTY_DICT", "SETITEM", "SETITEMS"),
-    *("EMPTY_SET", "ADDITEMS", "FROZENSET"),
-}
-# The unpickler takes what is in here without asking `find_class`.
+# Python 3.11 lets the pickler recurse as far as Python code may, which can overflow the stack.
+_SAFE_RECURSION_LIMIT = 10_000 if sys.version_info < (3, 12) else sys.maxsize
+# The C unpickler takes what is in here without asking `find_class`.
 _extensions: dict[int, Any] = vars(copyreg)["_extension_cache"]
+# What `Writer` gives rise to. The other opcodes name a class, call something or use the memo.
+_OPCODES = b"".join(
+    getattr(pickle, name)
+    for name in (
+        *("PROTO", "FRAME", "STOP", "MARK", "NONE", "NEWTRUE", "NEWFALSE", "BINFLOAT", "BININT"),
+        *("BININT1", "BININT2", "LONG1", "LONG4", "SHORT_BINUNICODE", "BINUNICODE", "BINBYTES"),
+        *("SHORT_BINBYTES", "EMPTY_LIST", "APPEND", "APPENDS", "EMPTY_TUPLE", "TUPLE", "TUPLE1"),
+        *("TUPLE2", "TUPLE3", "EMPTY_DICT", "SETITEM", "SETITEMS", "EMPTY_SET", "ADDITEMS"),
+        "FROZENSET",
+    )
+)
 
 
 class _GiveUp(Exception):
@@ -51,15 +56,15 @@ class Writer:
 
     def dump(self, container: Any, most_levels: int) -> bytes | None:
         """Return None unless it has built-in types alone, fits, and is not seen to be too deep."""
-        if self.spent >= _MOST_BYTES:
+        if self.spent >= _MOST_BYTES or sys.getrecursionlimit() > _SAFE_RECURSION_LIMIT:
             return None
         self._chunks = []
         pickler = _Pickler(self, 5, buffer_callback=_give_up)
         pickler.fast = True  # no memo, so what appears twice arrives as two
         try:
             pickler.dump(container)
-        except (_GiveUp, RecursionError, ValueError):
-            # The last is for a cycle, which the pickler also sees in a repeated frozenset.
+        except (_GiveUp, pickle.PicklingError, RecursionError, ValueError, KeyError):
+            # The last two come from its search for cycles, which 50 frozensets can also upset.
             self.spent = min(self.spent + _FAILURE_BYTES, _MOST_BYTES)
             return None
         level = gc.get_referents(container) if len(container) <= _WIDEST_LEVEL else []
@@ -68,6 +73,9 @@ class Writer:
                 return None
             level = gc.get_referents(*level)
         return b"".join(self._chunks)
+
+    def stop(self) -> None:
+        self.spent = _MOST_BYTES
 
     def write(self, chunk: bytes) -> None:
         """The pickler calls this for every 64 KiB."""
@@ -84,18 +92,25 @@ class _Unpickler(pickle.Unpickler):
         raise damaged(f"they name {module}.{name}")
 
 
+_loaders: dict[int, Any] = pickle._Unpickler.dispatch
+
+
+def _load_bytearray(unpickler: Any) -> None:
+    _loaders[pickle.BINBYTES8[0]](unpickler)
+    unpickler.stack[-1] = bytearray(unpickler.stack[-1])
+
+
+class _CarefulUnpickler(pickle._Unpickler):
+    """Slow, but it has no other opcodes, and allocates no more than it has read."""
+
+    dispatch = {code: _loaders[code] for code in _OPCODES} | {pickle.BYTEARRAY8[0]: _load_bytearray}
+
+
 def load(data: bytes | memoryview) -> Any:
     """With no class, it can make only built-in data, and so call only that data's methods."""
-    if _extensions:
-        _check_opcodes(data)
-    try:
-        return _Unpickler(io.BytesIO(data)).load()
-    except MemoryError:
-        _check_opcodes(data)  # a wrong length or index may have asked for it
-        raise
-
-
-def _check_opcodes(data: bytes | memoryview) -> None:
-    for opcode, _, _ in pickletools.genops(bytes(data)):
-        if opcode.name not in _OPCODES:
-            raise damaged(f"they hold pickle's opcode {opcode.name}")
+    if not _extensions:
+        try:
+            return _Unpickler(io.BytesIO(data)).load()
+        except MemoryError:
+            pass  # a wrong length or index may have asked for it
+    return _CarefulUnpickler(io.BytesIO(data)).load()

@@ -65,6 +65,7 @@ def pack(value: object, sender: Sender) -> tuple[bytes, list[Part]]:
         try:
             return _pack(Encoder(value, sender.describe_inside, writer), sender)
         except (Refusal, OverflowError, TypeError, UnicodeEncodeError):  # three are msgspec's
+            writer.stop()
             return _pack(CarefulEncoder(value, sender.describe_inside, writer), sender)
     except Refusal as refusal:
         raise refusal.error(f"{sender.name}: obj") from refusal.__cause__
@@ -153,5 +154,5 @@ def unpack(header: memoryview, parts: Sequence[Any] = ()) -> Any:
 def _is_damage(error: Exception) -> bool:
     """Others come from a signal handler, or from a class's own `__hash__` or `__eq__`."""
     usual = ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError
-    pickles = BufferError, DeprecationWarning, EOFError, pickle.UnpicklingError
+    pickles = BufferError, DeprecationWarning, EOFError, pickle.UnpicklingError, struct.error
     return isinstance(error, (*usual, *pickles, SyntaxError, SystemError, msgspec.DecodeError))

@@ -77,10 +77,14 @@ async def test_built_in_data_arrives_as_it_was_sent_wherever_it_is(comm):
         for value in (items, Pair(items, ...), [Pair(Colour.RED, each) for each in items]):
             with during(seed):
                 assert_alike(await looped_back(comm, value), value)
-    # The pickler takes the first for a cycle, and the others are too long for it.
-    many = [[frozenset({1})] * 60, [(n, "a") for n in range(70_000)], [bytes(MIB), [0] * 300]]
-    for value in many:
+    too_long_to_pickle = [(n, "a") for n in range(70_000)], [bytes(MIB), [0] * 300]
+    for value in too_long_to_pickle:
         assert await looped_back(comm, value) == value
+    # Some versions of the pickler lose count of their depth at each frozenset.
+    for count in range(45, 55):
+        sets = [frozenset({n}) for n in range(count)]
+        for value in (sets, sets[:1] * count, dict.fromkeys(sets), [Pair(0, x) for x in sets]):
+            assert_alike(await looped_back(comm, value), value)
 
 
 @on_ranks(1, backends=["shm"])
@@ -112,6 +116,10 @@ async def test_instances_in_a_list_need_not_be_alike(comm):
             value[at] = odd
             with during((each, vars(odd), at)):
                 assert_alike(await looped_back(comm, value), value)
+    value = [Pair(0, 1) for _ in range(4)]
+    value[3].__dict__ = collections.defaultdict(int, first=0, third=3)
+    arrived = await looped_back(comm, value)
+    assert_equal([dict(vars(x[3])) for x in (arrived, value)], [{"first": 0, "third": 3}] * 2)
 
 
 @on_ranks(1, backends=["shm"])
@@ -187,6 +195,9 @@ async def test_only_a_cache_or_a_type_hint_is_left_behind(comm):
     assert box.cached
     assert_equal(vars(await looped_back(comm, box)), {"item": 1})
     assert_equal(vars(await looped_back(comm, having(box, cached=2))), {"item": 1, "cached": 2})
+    too_deep = [functools.reduce(lambda x, _: [x], range(150), 0), *[[]] * 20]
+    arrived, _ = await looped_back(comm, [having(box, cached=too_deep), 2**70])
+    assert_equal(vars(arrived), {"item": 1})
 
 
 class Settings(dict):
@@ -297,6 +308,7 @@ async def test_what_cannot_be_sent_is_refused_in_the_call_with_its_path(comm):
         (Batch, "", "type"),
         (Text("a"), "", "Text"),
         ([*range(300), pickle.PickleBuffer(b"a")], "[300]", "PickleBuffer"),
+        ([pickle.PickleBuffer(memoryview(b"abcd")[::2])], "[0]", "PickleBuffer"),
         ([Pair(0, [n]) for n in (*range(40), print)], "[40].second[0]", "cannot be sent"),
         (Pattern.__new__(Pattern, print), "", "Pattern"),
         (having(np.ones(1).view(LocalArray), unit="m"), "", "LocalArray"),
@@ -352,7 +364,7 @@ async def test_pickled_data_counts_towards_the_limits(comm):
     def nested(depth):
         return functools.reduce(lambda x, _: [x], range(depth), 0)
 
-    # Below a wide level, only Python's own limit on recursion is felt.
+    # Depth is not searched for below a wide level, but a cycle is still refused.
     wide = [*range(20), nested(150)]
     assert_equal(await looped_back(comm, wide), wide)
     wide.append(wide)
@@ -361,9 +373,17 @@ async def test_pickled_data_counts_towards_the_limits(comm):
     doubling = functools.reduce(lambda x, _: [x, x], range(60), 0)
     # The first list is pickled. The second is too long for that, and alone is within the limit.
     many = Pair([()] * 200_000, [()] * 900_000)
-    for value in (doubling, many):
+    as_keys = Pair(many.first, collections.OrderedDict.fromkeys(zip(range(900_000))))
+    for value in (doubling, many, as_keys):
         with raises(aiocoll.LimitError, "limit", "containers"):
             comm.send_object(value, 0)
+    usual = sys.getrecursionlimit()
+    sys.setrecursionlimit(10**6)
+    try:
+        with raises(aiocoll.LimitError, "limit", "depth"):
+            comm.send_object(nested(200_000), 0)
+    finally:
+        sys.setrecursionlimit(usual)
 
 
 def operations_so_far(comm):

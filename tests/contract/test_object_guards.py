@@ -19,7 +19,7 @@ import pytest
 import aiocoll
 from aiocoll._objects import nodes, serialization
 from tests.contract.checks import MIB, assert_equal, assert_works, during, raises
-from tests.contract.objects import random_built_in, random_object
+from tests.contract.objects import assert_alike, random_built_in, random_object
 from tests.contract.test_limits import kibibytes_in
 from tests.harness import on_ranks
 
@@ -179,6 +179,7 @@ async def test_a_peer_can_have_nothing_imported_or_called(comm):
             [nodes.SUBCLASSED_ARRAY, 0, f"{__name__}:Unlisted", False, plain({}), plain({})],
             layouts=[(0, "int64", 8, [1])],
         ),
+        written([nodes.PICKLED, 2**40]),
         written(plain(msgspec.msgpack.Ext(1, b"x"))),
         written([nodes.SPLIT, [2, -2, 2], plain([1, 2])]),
         written([nodes.MEMBERS, 0, plain([0, 0])], name),
@@ -237,7 +238,11 @@ async def test_a_pickle_can_have_nothing_imported_or_called(comm):
         pickle.NONE + pickle.BINPERSID + pickle.STOP,
         pickle.NEXT_BUFFER + pickle.STOP,
         pickle.EXT1 + b"\xf0" + pickle.EMPTY_TUPLE + pickle.REDUCE + pickle.STOP,
+        pickle.UNICODE + b"a\n",
+        # A frame that ends inside an int. If its rest is dropped, the bytes after it are a call.
+        pickle.FRAME + struct.pack("<Q", 3) + b"J\0\0\0\0C\x07\x82\xf0K\x07\x85R..",
         # Each asks for more memory than there is.
+        pickle.BYTEARRAY8 + struct.pack("<Q", 2**40) + pickle.STOP,
         pickle.BINBYTES8 + struct.pack("<Q", 2**40) + pickle.STOP,
         pickle.NONE + pickle.LONG_BINPUT + struct.pack("<I", 2**32 - 1),
     ]
@@ -249,7 +254,8 @@ async def test_a_pickle_can_have_nothing_imported_or_called(comm):
                     with during(header), raises(aiocoll.MismatchError, "damaged"):
                         await delivered(comm, header)
         value = [[1, 2**70, "é\udc80", b"", bytearray(1), 0.5, None, True], {(): {frozenset()}}]
-        assert_equal(await delivered(comm, header_of(value)), value)
+        value += [list(range(30_000)), b"a" * 70_000, bytearray(70_000), 2**3000, "a" * 300]
+        assert_alike(await delivered(comm, header_of(value)), value)
 
     await assert_refused()
     # Once a program has unpickled an extension, the unpickler no longer asks about it.

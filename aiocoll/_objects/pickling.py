@@ -10,14 +10,15 @@ import pickle
 import sys
 from typing import Any, NoReturn
 
-from aiocoll._objects.nodes import damaged
+from aiocoll._objects.nodes import BUILT_IN, NUMBERS, damaged
 
 # The pickler counts no containers, so a large object is left to the encoder, which does.
 _MOST_BYTES = 2**19
 # An attempt that fails counts as so many, or an object could be read again at each of its levels.
 _FAILURE_BYTES = 2**15
-# To look below a wider level for depth would take as long as the pickler saves.
+# To look into a wider level first would take as long as the pickler saves.
 _WIDEST_LEVEL = 16
+_STRINGS = frozenset({str, bytes, bytearray})
 # Python 3.11 lets the pickler recurse as far as Python code may, which can overflow the stack.
 _SAFE_RECURSION_LIMIT = 10_000 if sys.version_info < (3, 12) else sys.maxsize
 # The C unpickler takes what is in here without asking `find_class`.
@@ -48,15 +49,35 @@ class _Pickler(pickle.Pickler):
     reducer_override = _give_up
 
 
+def _is_seen_not_to_suit(container: object, most_levels: int) -> bool:
+    """The pickler has no limit on depth, and copies a whole str before it can be stopped."""
+    level: list[Any] = [container]
+    for _ in range(most_levels):
+        width = 0
+        for each in level:
+            if (kind := type(each)) in NUMBERS:
+                continue
+            if kind not in BUILT_IN or (length := len(each)) > _MOST_BYTES:
+                return True
+            if kind not in _STRINGS:
+                width += length
+        if not 0 < width <= _WIDEST_LEVEL:
+            return False
+        level = gc.get_referents(*level)
+    return True
+
+
 class Writer:
     """Pickles parts of one object, up to `_MOST_BYTES` in all."""
 
     spent = 0
     _chunks: list[bytes]
 
-    def dump(self, container: Any, most_levels: int) -> bytes | None:
+    def dump(self, container: object, most_levels: int) -> bytes | None:
         """Return None unless it has built-in types alone, fits, and is not seen to be too deep."""
         if self.spent >= _MOST_BYTES or sys.getrecursionlimit() > _SAFE_RECURSION_LIMIT:
+            return None
+        if _is_seen_not_to_suit(container, most_levels):
             return None
         self._chunks = []
         pickler = _Pickler(self, 5, buffer_callback=_give_up)
@@ -67,11 +88,6 @@ class Writer:
             # The last two come from its search for cycles, which 50 frozensets can also upset.
             self.spent = min(self.spent + _FAILURE_BYTES, _MOST_BYTES)
             return None
-        level = gc.get_referents(container) if len(container) <= _WIDEST_LEVEL else []
-        while 0 < len(level) <= _WIDEST_LEVEL:
-            if not (most_levels := most_levels - 1):
-                return None
-            level = gc.get_referents(*level)
         return b"".join(self._chunks)
 
     def stop(self) -> None:

@@ -39,6 +39,7 @@ from tests.contract.objects import (
     random_object,
 )
 from tests.contract.test_library_arrays import needs, own_ranks  # noqa: F401
+from tests.contract.test_limits import nested
 from tests.harness import on_ranks
 
 T = typing.TypeVar("T")
@@ -195,7 +196,7 @@ async def test_only_a_cache_or_a_type_hint_is_left_behind(comm):
     assert box.cached
     assert_equal(vars(await looped_back(comm, box)), {"item": 1})
     assert_equal(vars(await looped_back(comm, having(box, cached=2))), {"item": 1, "cached": 2})
-    too_deep = [functools.reduce(lambda x, _: [x], range(150), 0), *[[]] * 20]
+    too_deep = [nested(150), *[[]] * 20]
     arrived, _ = await looped_back(comm, [having(box, cached=too_deep), 2**70])
     assert_equal(vars(arrived), {"item": 1})
 
@@ -308,7 +309,7 @@ async def test_what_cannot_be_sent_is_refused_in_the_call_with_its_path(comm):
         (Batch, "", "type"),
         (Text("a"), "", "Text"),
         ([*range(300), pickle.PickleBuffer(b"a")], "[300]", "PickleBuffer"),
-        ([pickle.PickleBuffer(memoryview(b"abcd")[::2])], "[0]", "PickleBuffer"),
+        ([*range(300), pickle.PickleBuffer(memoryview(b"abcd")[::2])], "[300]", "PickleBuffer"),
         ([Pair(0, [n]) for n in (*range(40), print)], "[40].second[0]", "cannot be sent"),
         (Pattern.__new__(Pattern, print), "", "Pattern"),
         (having(np.ones(1).view(LocalArray), unit="m"), "", "LocalArray"),
@@ -361,9 +362,6 @@ async def test_the_limits_are_the_same_however_an_object_is_shaped(comm):
 
 @on_ranks(1, backends=["shm"])
 async def test_pickled_data_counts_towards_the_limits(comm):
-    def nested(depth):
-        return functools.reduce(lambda x, _: [x], range(depth), 0)
-
     # Depth is not searched for below a wide level, but a cycle is still refused.
     wide = [*range(20), nested(150)]
     assert_equal(await looped_back(comm, wide), wide)
@@ -377,11 +375,15 @@ async def test_pickled_data_counts_towards_the_limits(comm):
     for value in (doubling, many, as_keys):
         with raises(aiocoll.LimitError, "limit", "containers"):
             comm.send_object(value, 0)
+    size = sys.getsizeof(text := "é" * (257 * MIB))
+    with raises(aiocoll.LimitError, "limit", "bytes"):
+        comm.send_object({"text": text}, 0)
+    assert sys.getsizeof(text) == size, "it was encoded, and keeps its UTF-8"
     usual = sys.getrecursionlimit()
     sys.setrecursionlimit(10**6)
     try:
         with raises(aiocoll.LimitError, "limit", "depth"):
-            comm.send_object(nested(200_000), 0)
+            comm.send_object([*range(20), nested(200_000)], 0)
     finally:
         sys.setrecursionlimit(usual)
 

@@ -160,6 +160,9 @@ class Decoder:
                 at += 1
         return values if form.is_simple else [_from_dict(form, row) for row in rows]
 
+    def _many_arrays(self, numbers: list[int]) -> list[Any]:
+        return [self._arrays[number] for number in numbers]
+
     def _members(self, number: int, node: Node) -> list[Any]:
         return classes.members_of(self._enum(number), self._column(node))
 
@@ -193,4 +196,5 @@ _BUILDERS: dict[int, Callable[..., Any]] = {
     nodes.INSTANCES: Decoder._instances,
     nodes.MEMBERS: Decoder._members,
     nodes.RECORDS: Decoder._records,
+    nodes.ARRAYS: Decoder._many_arrays,
 }

@@ -294,13 +294,15 @@ class Encoder:
         if kind in ATOMS:
             self.bytes += 0 if kind in NUMBERS else sum(map(len, values))
             return None
-        is_container = kind is dict or kind in SEQUENCE_TAGS
-        form = None if is_container else classes.form_of(kind)  # type: ignore[arg-type]
-        if depth > _DEEPEST_COLUMN or not (is_container or form):
+        is_native = kind is dict or kind is np.ndarray or kind in SEQUENCE_TAGS
+        form = None if is_native else classes.form_of(kind)  # type: ignore[arg-type]
+        if depth > _DEEPEST_COLUMN or not (is_native or form):
             return self._each(values, depth)
         self._count_containers(length)
         if form:
             return self._instances(values, form, depth + 1)
+        if kind is np.ndarray:
+            return [nodes.ARRAYS, list(map(self._array_number, values))]
         if kind is dict:
             return self._dicts(values, depth + 1)
         node = self._lists(values, depth + 1)

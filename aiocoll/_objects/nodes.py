@@ -41,6 +41,7 @@ MEMBERS = 22  # an enum's number, a column of its members' values
 # Simple instances with the same attributes: a class's number, the names, a column of one instance's
 # values after another's, and by a name's index the column that goes there or the enum's number.
 RECORDS = 23
+ARRAYS = 24  # the numbers of NumPy arrays
 
 NUMBERS = frozenset({type(None), bool, int, float})
 ATOMS = NUMBERS | {str, bytes}

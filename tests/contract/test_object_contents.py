@@ -89,13 +89,15 @@ async def test_built_in_data_arrives_as_it_was_sent_wherever_it_is(comm):
 
 
 @on_ranks(1, backends=["shm"])
-async def test_what_appears_twice_arrives_as_two(comm):
+async def test_what_appears_twice_arrives_as_two_unless_it_is_an_array(comm):
     row = [0]
     for count in (2, 30):
         rows = await looped_back(comm, [row] * count)
         pairs = await looped_back(comm, [Pair(row, row)] * count)
         rows += [each for pair in pairs for each in (pair.first, pair.second)]
         assert_equal((rows, len(set(map(id, rows)))), ([row] * 3 * count, 3 * count))
+        arrays = await looped_back(comm, [np.zeros(1), np.ones(1)] * count)
+        assert_equal((np.ravel(arrays).tolist(), len(set(map(id, arrays)))), ([0, 1] * count, 2))
 
 
 @on_ranks(1, backends=["shm"])
@@ -305,6 +307,7 @@ async def test_what_cannot_be_sent_is_refused_in_the_call_with_its_path(comm):
         (print, "", "builtin_function_or_method"),
         (Local(1), "", "Local"),
         (np.array([None]), "", "dtype"),
+        ([*[np.ones(1)] * 9, np.array([None])], "[9]", "dtype"),
         (np.ma.masked_array([1]), "", "mask"),
         (Batch, "", "type"),
         (Text("a"), "", "Text"),

@@ -11,7 +11,17 @@ from aiocoll._errors import MismatchError
 from aiocoll._objects import classes, nodes, pickling
 from aiocoll._objects.arrays import with_extra_state
 from aiocoll._objects.classes import Form
-from aiocoll._objects.nodes import DICT, LIST, PLAIN, SEQUENCE_TAGS, SIMPLE, Node, damaged, expect
+from aiocoll._objects.nodes import (
+    DICT,
+    LIST,
+    PLAIN,
+    SEQUENCE_TAGS,
+    SIMPLE,
+    Node,
+    are_all,
+    damaged,
+    expect,
+)
 
 _SEQUENCES = {tag: kind for kind, tag in SEQUENCE_TAGS.items()}
 _new: Callable[[type], Any] = object.__new__
@@ -50,7 +60,7 @@ class Decoder:
 
     def _all(self, kind: type, node: Node) -> list[Any]:
         column = self._column(node)
-        if list(map(type, column)).count(kind) != len(column):
+        if not are_all(kind, column):
             raise damaged(f"a row is not a {kind.__name__}")
         return column
 
@@ -148,17 +158,16 @@ class Decoder:
         count, left_over = divmod(len(items), period)
         if left_over:
             raise damaged("the rows do not add up")
-        if form.is_simple:
-            values = list(map(_new, itertools.repeat(form.kind, count)))
-            rows = [value.__dict__ for value in values]
-        else:
-            rows = [{} for _ in range(count)]
-        at = 0
-        for row in rows:
+        if not form.is_simple:
+            rows = [items[at : at + period] for at in range(0, len(items), period)]
+            return [_from_dict(form, dict(zip(names, row, strict=True))) for row in rows]
+        values, at = list(map(_new, itertools.repeat(form.kind, count))), 0
+        for value in values:
+            attributes = value.__dict__
             for name in names:
-                row[name] = items[at]
+                attributes[name] = items[at]
                 at += 1
-        return values if form.is_simple else [_from_dict(form, row) for row in rows]
+        return values
 
     def _many_arrays(self, numbers: list[int]) -> list[Any]:
         return [self._arrays[number] for number in numbers]

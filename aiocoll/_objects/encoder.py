@@ -28,6 +28,7 @@ from aiocoll._objects.nodes import (
     PLAIN,
     SEQUENCE_TAGS,
     Node,
+    are_all,
 )
 from aiocoll._objects.pickling import Writer
 
@@ -68,10 +69,6 @@ def _not_found(kind: type) -> Refusal:
         f"is a {kind.__qualname__}, which other ranks could not find by name; "
         "define it at the top level of a module",
     )
-
-
-def _are_all(kind: type, values: list[Any]) -> bool:
-    return operator.countOf(map(type, values), kind) == len(values)
 
 
 def _any_is_array(values: Iterable[Any], form: Form) -> bool:
@@ -289,7 +286,7 @@ class Encoder:
         is_worth_pickling = kind in BUILT_IN and (kind not in ATOMS or length >= _MANY_TO_PICKLE)
         if is_worth_pickling and (node := self._pickled(values, depth)):
             return node
-        if kind is not type(values[-1]) or not _are_all(kind, values):
+        if kind is not type(values[-1]) or not are_all(kind, values):
             return self._mixed(values, depth, period)
         if kind in ATOMS:
             self.bytes += 0 if kind in NUMBERS else sum(map(len, values))
@@ -297,6 +294,10 @@ class Encoder:
         is_native = kind is dict or kind is np.ndarray or kind in SEQUENCE_TAGS
         form = None if is_native else classes.form_of(kind)  # type: ignore[arg-type]
         if depth > _DEEPEST_COLUMN or not (is_native or form):
+            return self._each(values, depth)
+        if form and form.is_simple and (node := self._records(values, form, depth + 1)):
+            return node
+        if form and _any_is_array(values, form):
             return self._each(values, depth)
         self._count_containers(length)
         if form:
@@ -369,19 +370,20 @@ class Encoder:
         names, total = list(rows[0]), sum(map(len, rows))
         if total != (period := len(names)) * len(rows) or self.bytes + total > MAX_BYTES:
             return None
-        if period < 2 or not _are_all(str, names) or _CUDA_INTERFACE in names:
+        if period < 2 or not are_all(str, names) or _CUDA_INTERFACE in names:
             return None
         try:
             items = _joined(map(operator.itemgetter(*names), rows))
         except KeyError:
             return None
         self.bytes += total
+        self._count_containers(len(values))
         inner, enums = {}, {}
         for start in range(period):
             if (kind := type(items[start])) in BUILT_IN:
                 continue
             column, own = items[start::period], classes.form_of(kind)  # type: ignore[arg-type]
-            if own and own.is_enum and _are_all(kind, column):
+            if own and own.is_enum and are_all(kind, column):
                 self._count_containers(len(column))
                 enums[start] = self._class_number(own)
                 items[start::period] = [member._value_ for member in column]
@@ -391,12 +393,7 @@ class Encoder:
         rest = self._pickled(items, depth) or self._mixed(items, depth, period) or [PLAIN, items]
         return [nodes.RECORDS, self._class_number(form), names, rest, inner, enums]
 
-    def _instances(self, values: list[Any], form: Form, depth: int) -> Node | None:
-        if form.is_simple and (records := self._records(values, form, depth)):
-            return records
-        if _any_is_array(values, form):
-            self._count_containers(-len(values))  # they are counted again
-            return self._each(values, depth - 1)
+    def _instances(self, values: list[Any], form: Form, depth: int) -> Node:
         number = self._class_number(form)
         if form.is_enum:
             own = [value._value_ for value in values]

@@ -5,6 +5,7 @@ Anything else is a *node*, a list that starts with one of the tags below. A *col
 gives a list, and holds values of one type in a form that needs no Python step for each.
 """
 
+import operator
 from typing import Any
 
 from aiocoll._errors import MismatchError
@@ -58,6 +59,10 @@ class Raised(Exception):
 
 def damaged(why: object) -> MismatchError:
     return MismatchError(f"the object's bytes are damaged, or not from this version: {why}")
+
+
+def are_all(kind: type, values: list[Any]) -> bool:
+    return operator.countOf(map(type, values), kind) == len(values)
 
 
 def expect(value: Any, *kinds: type) -> Any:

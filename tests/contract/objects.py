@@ -53,6 +53,12 @@ class Extended:
         return self
 
 
+@dataclasses.dataclass
+class Pair:
+    first: object
+    second: object
+
+
 class Point(typing.NamedTuple):
     x: float
     y: object
@@ -110,6 +116,13 @@ def having(value, **attributes):
     for name, each in attributes.items():
         setattr(value, name, each)
     return value
+
+
+async def looped_back(comm, value):
+    sending = comm.send_object(value, comm.rank)
+    arrived = await comm.recv_object(comm.rank)
+    await sending
+    return arrived
 
 
 def assert_alike(actual, expected):

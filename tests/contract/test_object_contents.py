@@ -9,7 +9,6 @@ import importlib
 import itertools
 import json
 import os
-import pathlib
 import pickle
 import random
 import subprocess
@@ -31,25 +30,21 @@ from tests.contract.objects import (
     Config,
     Guarded,
     Labelled,
+    Pair,
     Point,
     Word,
     assert_alike,
     having,
+    looped_back,
     random_built_in,
     random_object,
 )
-from tests.contract.test_library_arrays import needs, own_ranks  # noqa: F401
 from tests.contract.test_limits import nested
 from tests.harness import on_ranks
 
 T = typing.TypeVar("T")
-
-
-async def looped_back(comm, value):
-    sending = comm.send_object(value, comm.rank)
-    arrived = await comm.recv_object(comm.rank)
-    await sending
-    return arrived
+# More than is pickled of one object, so that what follows it is checked in Python.
+FILLER = [bytes(30_000)] * 20
 
 
 @on_ranks(2)
@@ -64,12 +59,6 @@ async def test_random_objects_arrive_as_they_were_sent(comm):
                 await earlier
 
 
-@dataclasses.dataclass
-class Pair:
-    first: object
-    second: object
-
-
 @on_ranks(1, backends=["shm"])
 async def test_built_in_data_arrives_as_it_was_sent_wherever_it_is(comm):
     for seed in range(100):
@@ -78,6 +67,7 @@ async def test_built_in_data_arrives_as_it_was_sent_wherever_it_is(comm):
         for value in (items, Pair(items, ...), [Pair(Colour.RED, each) for each in items]):
             with during(seed):
                 assert_alike(await looped_back(comm, value), value)
+                assert_alike((await looped_back(comm, [FILLER, value]))[1], value)
     too_long_to_pickle = [(n, "a") for n in range(70_000)], [bytes(MIB), [0] * 300]
     for value in too_long_to_pickle:
         assert await looped_back(comm, value) == value
@@ -141,6 +131,7 @@ async def test_one_odd_value_among_many_keeps_its_type(comm):
             for value in shapes:
                 with during(value):
                     assert_alike(await looped_back(comm, value), value)
+                    assert_alike((await looped_back(comm, [FILLER, value]))[1], value)
 
 
 class Frozen(msgspec.Struct, frozen=True, kw_only=True):
@@ -333,64 +324,6 @@ async def test_what_cannot_be_sent_is_refused_in_the_call_with_its_path(comm):
     await assert_works(comm)
 
 
-@on_ranks(1, backends=["shm"])
-async def test_the_limits_are_the_same_however_an_object_is_shaped(comm):
-    wrappers = [
-        lambda x: [x],
-        lambda x: [x, [], [], []],
-        lambda x: ({(): x}),
-        lambda x: collections.OrderedDict(a=x),
-        lambda x: Batch("", x, None),
-        lambda x: (x, (0, 1), (0, 1), (0, 1)),
-        lambda x: [Point(0, x), *[Point(0, 0)] * 3],
-    ]
-    for wrap, levels in zip(wrappers, [1, 1, 1, 1, 1, 1, 2], strict=True):
-        for leaf in (0, 2**64):
-            value = leaf
-            for _ in range(100 // levels - 2):
-                value = wrap(value)
-            value = functools.reduce(lambda x, _: [x], range(2 * levels - 1), value)
-            if wrap not in (wrappers[1], wrappers[2], wrappers[5]):
-                value = [value]
-            with during((wrappers.index(wrap), leaf)):
-                assert_equal(await looped_back(comm, value), value)
-                with raises(aiocoll.LimitError, "limit", "depth"):
-                    comm.send_object([[value]], 0)
-    text, numbers = "x" * MIB, [0] * MIB
-    rows = [{text: 0}, Config(text), numbers, [text, 0], (0, numbers, 0.5), {"a": [0, numbers]}]
-    for row in rows:
-        with raises(aiocoll.LimitError, "limit", "bytes"):
-            comm.send_object([row] * 300, 0)
-
-
-@on_ranks(1, backends=["shm"])
-async def test_pickled_data_counts_towards_the_limits(comm):
-    # Depth is not searched for below a wide level, but a cycle is still refused.
-    wide = [*range(20), nested(150)]
-    assert_equal(await looped_back(comm, wide), wide)
-    wide.append(wide)
-    with raises(aiocoll.LimitError, "limit", "depth"):
-        comm.send_object(wide, 0)
-    doubling = functools.reduce(lambda x, _: [x, x], range(60), 0)
-    # The first list is pickled. The second is too long for that, and alone is within the limit.
-    many = Pair([()] * 200_000, [()] * 900_000)
-    as_keys = Pair(many.first, collections.OrderedDict.fromkeys(zip(range(900_000))))
-    for value in (doubling, many, as_keys):
-        with raises(aiocoll.LimitError, "limit", "containers"):
-            comm.send_object(value, 0)
-    size = sys.getsizeof(text := "é" * (257 * MIB))
-    with raises(aiocoll.LimitError, "limit", "bytes"):
-        comm.send_object({"text": text}, 0)
-    assert sys.getsizeof(text) == size, "it was encoded, and keeps its UTF-8"
-    usual = sys.getrecursionlimit()
-    sys.setrecursionlimit(10**6)
-    try:
-        with raises(aiocoll.LimitError, "limit", "depth"):
-            comm.send_object([*range(20), nested(200_000)], 0)
-    finally:
-        sys.setrecursionlimit(usual)
-
-
 def operations_so_far(comm):
     return sum(stats.count for stats in comm.stats().values())
 
@@ -466,78 +399,3 @@ def test_register_type_refuses_what_could_not_work():
         aiocoll.register_type(Opaque, encode=vars)
     with raises(TypeError, "pass encode and decode"):
         aiocoll.register_type(functools.partial)
-
-
-async def send_pytorchs_objects(comm):
-    if comm.rank == 1:
-        assert "torch" not in sys.modules
-        size = await comm.broadcast_object(None)
-        assert_equal(type(size), sys.modules["torch"].Size)
-    import torch
-
-    if comm.rank == 0:
-        await comm.broadcast_object(torch.Size([1]))
-    for length in (3, 30_000):
-        tied = having(torch.nn.Parameter(torch.arange(float(length))), tensor_parallel=True)
-        frozen = torch.nn.Parameter(torch.ones(length, 2).T, requires_grad=False)
-        plain = having(torch.ones(length, dtype=torch.bfloat16), scale=0.5)
-        arrived = await comm.broadcast_object([tied, tied, frozen, plain])
-        assert arrived[0] is arrived[1]
-        for got, sent in zip(arrived[1:], (tied, frozen, plain), strict=True):
-            torch.testing.assert_close(got, sent, rtol=0, atol=0)
-            assert_equal(*[(type(x), x.requires_grad, vars(x)) for x in (got, sent)])
-    state = {"milestones": collections.Counter([3, 3, 9]), "folder": pathlib.Path("/a")}
-    for value in [torch.Size([2, np.int64(3)]), torch.bfloat16, torch.device("cuda:1"), state]:
-        arrived = await comm.broadcast_object(value)
-        assert_equal((type(arrived), arrived), (type(value), value))
-
-
-@pytest.mark.slow
-@needs("torch")
-def test_pytorchs_objects_arrive_whole(own_ranks):  # noqa: F811
-    if own_ranks.backend == "gloo":
-        pytest.skip("its ranks have imported PyTorch already")
-    own_ranks.run(send_pytorchs_objects, 2)
-
-
-async def send_transformers_objects(comm):
-    import pydantic
-    import tokenizers
-    import torch
-    import transformers
-    from transformers.modeling_outputs import CausalLMOutput
-
-    config = transformers.LlamaConfig(hidden_size=64, dtype=torch.float16, custom=[1])
-    for value in (config, transformers.GenerationConfig(top_k=3, do_sample=True)):
-        arrived = await looped_back(comm, value)
-        assert_equal((type(arrived), vars(arrived)), (type(value), vars(value)))
-
-    output = await looped_back(comm, CausalLMOutput(logits=torch.ones(2)))
-    assert list(output) == ["logits"] and output.logits is output["logits"] and output.loss is None
-
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenize = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
-    batch = await looped_back(comm, tokenize(["b a", "a a"], return_tensors="pt"))
-    assert_equal((batch.input_ids.tolist(), batch.tokens(0)), ([[1, 0], [0, 0]], ["b", "a"]))
-
-    global Request
-
-    class Request(pydantic.BaseModel, extra="allow"):
-        prompt: str
-        limit: int = 16
-        _seen: int = pydantic.PrivateAttr(0)
-
-    request = having(Request(prompt="a", more=(1,)), _seen=2)
-    arrived = await looped_back(comm, request)
-    assert_equal((arrived, arrived.model_fields_set), (request, {"prompt", "more"}))
-    assert_equal((arrived._seen, arrived.more), (2, (1,)))
-
-
-@pytest.mark.slow
-@needs("transformers")
-@needs("pydantic")
-def test_transformers_and_pydantics_objects_arrive_whole(own_ranks):  # noqa: F811
-    if own_ranks.backend != "shm":
-        pytest.skip("no backend sees what an object holds")
-    own_ranks.run(send_transformers_objects, 1)

@@ -110,7 +110,7 @@ def no_effects():
 @on_ranks(1, backends=["shm"])
 async def test_damaged_bytes_are_refused(comm):
     headers = list(small_headers(150))
-    assert len(headers) > 100
+    assert len(headers) > 150
     with no_effects():
         for dice, header in headers:
             await delivered(comm, header)
@@ -139,7 +139,7 @@ async def test_damage_that_the_checksum_misses_gives_an_object_or_an_error(comm)
                         assert "is not a valid" in str(error) or "invalid value" in str(error)
                     except TypeError as error:
                         assert "is not a valid" in str(error)
-    assert refusals > 300
+    assert refusals > 450
     await assert_works(comm)
 
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from aiocoll._objects import classes, nodes
-from aiocoll._objects.encoder import Encoder, Refusal
+from aiocoll._objects.classes import Form
+from aiocoll._objects.encoder import Encoder, Refusal, not_found
 from aiocoll._objects.nodes import LIST, Node
 
 _SMALL_INTS = range(-(2**63), 2**64)
@@ -38,12 +39,19 @@ class CarefulEncoder(Encoder):
         kept = attributes.copy()
         for name, value in attributes.items():
             if type(name) is str and classes.is_derived(kind, name):
+                trial = Encoder(value, self._describe, self._writer)
                 try:
-                    Encoder(value, self._describe, self._writer)._value(value, type(value), depth)
+                    trial._value(value, type(value), depth)
+                    trial.class_table()
                 except Refusal:
                     del kept[name]
         names = list(kept)
         return self._keyed(kept, depth, lambda index: f".{names[index]}")
+
+    def _class_number(self, form: Form) -> int:
+        if form not in self._class_numbers and classes.find(form.name) is not form.kind:
+            raise not_found(form.kind)
+        return super()._class_number(form)
 
     def _keyed(self, items: dict[Any, Any], depth: int, step: Callable[[int], str]) -> Node:
         keys = self._stepwise(list(items), depth, ".keys()[{}]".format)

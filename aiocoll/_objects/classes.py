@@ -37,6 +37,7 @@ _FAMILIES = {
 }
 
 _registered: dict[type, Recipe | None] = {}
+registrations = 0  # so far
 # Those that need not be, or cannot be, found in their modules.
 _by_name: dict[str, type] = {name_of(kind): kind for kind in (types.EllipsisType, np.recarray)}
 
@@ -66,6 +67,7 @@ def register_type(
     `encode` turns it into something that can be sent, and `decode` turns that back. `decode` is
     given whatever a peer sends.
     """
+    global registrations
     if not isinstance(cls, type):
         raise TypeError(f"register_type: cls must be a class, not {cls!r}")
     if cls in BUILT_IN or cls is np.ndarray:
@@ -85,6 +87,7 @@ def register_type(
         )
     _registered[cls], _by_name[name_of(cls)] = recipe, cls
     form_of.cache_clear()
+    registrations += 1
     return cls
 
 

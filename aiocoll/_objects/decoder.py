@@ -31,9 +31,8 @@ _set: Callable[[Any, str, Any], Any] = object.__setattr__
 class Decoder:
     __slots__ = ("_arrays", "_forms", "_subclassed")
 
-    def __init__(self, names: list[list[str]], arrays: list[Any]) -> None:
-        self._forms = list(itertools.starmap(classes.form_named, names))
-        self._arrays = arrays
+    def __init__(self, forms: tuple[Form, ...], arrays: list[Any]) -> None:
+        self._forms, self._arrays = forms, arrays
         self._subclassed: dict[int, Any] = {}
 
     def build(self, node: Node) -> Any:
@@ -161,12 +160,11 @@ class Decoder:
         if not form.is_simple:
             rows = [items[at : at + period] for at in range(0, len(items), period)]
             return [_from_dict(form, dict(zip(names, row, strict=True))) for row in rows]
-        values, at = list(map(_new, itertools.repeat(form.kind, count))), 0
+        values, left = list(map(_new, itertools.repeat(form.kind, count))), iter(items)
         for value in values:
             attributes = value.__dict__
             for name in names:
-                attributes[name] = items[at]
-                at += 1
+                attributes[name] = next(left)
         return values
 
     def _many_arrays(self, numbers: list[int]) -> list[Any]:

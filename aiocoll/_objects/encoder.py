@@ -11,9 +11,10 @@ import numpy as np
 from aiocoll._arrays.array import Array
 from aiocoll._arrays.describe import is_array
 from aiocoll._errors import LimitError
-from aiocoll._objects import classes, nodes
+from aiocoll._objects import class_table, classes, nodes
 from aiocoll._objects.arrays import Arrays, extra_state
 from aiocoll._objects.builtin_types import name_of
+from aiocoll._objects.class_table import ClassTable
 from aiocoll._objects.classes import Form
 from aiocoll._objects.counting import count_ahead, too_large, too_many
 from aiocoll._objects.nodes import (
@@ -63,7 +64,7 @@ def _or_plain(node: Node | None, value: Any) -> Node:
     return node or [PLAIN, value]
 
 
-def _not_found(kind: type) -> Refusal:
+def not_found(kind: type) -> Refusal:
     return Refusal(
         TypeError,
         f"is a {kind.__qualname__}, which other ranks could not find by name; "
@@ -101,9 +102,8 @@ class Encoder:
         self._count_ahead_at, self._check_at = _MANY_STEPS, _MANY_BYTES
         self.bytes = 0  # never more than the encoding will have
         self.arrays: Arrays | None = None
-        self.classes: list[tuple[str, str]] = []
-        self.needs_torch = False  # for those classes
-        self._class_numbers: dict[type, int] = {}
+        self.needs_torch = False  # for the classes of arrays
+        self._class_numbers: dict[Form, int] = {}
 
     def encode(self) -> Node:
         whole = self._whole
@@ -114,6 +114,11 @@ class Encoder:
         if self._containers + self._writer.spent > MAX_CONTAINERS:
             count_ahead(whole)
         return node
+
+    def class_table(self) -> ClassTable:
+        if table := class_table.to_send(tuple(self._class_numbers)):
+            return table
+        raise Refusal(TypeError, "holds a class that other ranks could not find by name")
 
     # ---- One value at a time ----
 
@@ -247,13 +252,7 @@ class Encoder:
         return self._dict(attributes, depth)
 
     def _class_number(self, form: Form) -> int:
-        if (number := self._class_numbers.get(form.kind)) is None:
-            if classes.find(form.name) is not form.kind:
-                raise _not_found(form.kind)
-            number = self._class_numbers[form.kind] = len(self.classes)
-            self.classes.append((form.name, form.signature))
-            self.needs_torch |= form.name.startswith(("torch:", "torch."))
-        return number
+        return self._class_numbers.setdefault(form, len(self._class_numbers))
 
     def _array_number(self, x: Any) -> int:
         if self.arrays is None:
@@ -271,7 +270,7 @@ class Encoder:
         if (state := extra_state(x)) is None:
             return [nodes.ARRAY, number]
         if classes.find(name := name_of(kind)) is not kind:
-            raise _not_found(kind)
+            raise not_found(kind)
         self.needs_torch |= not isinstance(x, np.ndarray)
         attributes = [_or_plain(self._attributes(kind, each, depth), each) for each in state[1:]]
         return [nodes.SUBCLASSED_ARRAY, number, name, state[0], *attributes]

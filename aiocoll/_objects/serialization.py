@@ -17,7 +17,7 @@ from aiocoll._arrays import create
 from aiocoll._arrays.array import Array, Family
 from aiocoll._engine.records import KEY_BYTES
 from aiocoll._errors import LimitError, MismatchError
-from aiocoll._objects import pickling
+from aiocoll._objects import class_table, pickling
 from aiocoll._objects.arrays import Small, copy_in, copy_out
 from aiocoll._objects.careful_encoder import CarefulEncoder
 from aiocoll._objects.counting import too_large
@@ -44,7 +44,7 @@ def _refuse_extension(code: int, _: memoryview) -> None:
     raise ValueError(f"it holds MessagePack's extension type {code}")
 
 
-_decode = msgspec.msgpack.Decoder(ext_hook=_refuse_extension).decode
+_decode = msgspec.msgpack.Decoder(tuple[Any, msgspec.Raw, Any], ext_hook=_refuse_extension).decode
 
 
 class Sender(Protocol):
@@ -77,9 +77,9 @@ def pack(value: object, sender: Sender) -> tuple[bytes, list[Part]]:
 
 
 def _pack(encoder: Encoder, sender: Sender) -> tuple[bytes, list[Part]]:
-    node = encoder.encode()
+    node, table = encoder.encode(), encoder.class_table()
     parts: list[Part] = []
-    layouts, needs_torch, tail = None, encoder.needs_torch, b""
+    layouts, needs_torch, tail = None, encoder.needs_torch or table.needs_torch, b""
     if arrays := encoder.arrays:
         layouts = arrays.layouts, arrays.layout_of
         needs_torch |= arrays.needs_torch
@@ -89,7 +89,7 @@ def _pack(encoder: Encoder, sender: Sender) -> tuple[bytes, list[Part]]:
         else:
             parts += arrays.bundles
         tail += secrets.token_bytes(KEY_BYTES) if parts else b""
-    if len(data := _encode((node, encoder.classes, layouts))) > MAX_BYTES:
+    if len(data := _encode((node, table.encoded, layouts))) > MAX_BYTES:
         raise too_large()
     return _header(data, tail, len(parts), needs_torch), parts
 
@@ -139,7 +139,7 @@ def unpack(header: memoryview, parts: Sequence[Any] = ()) -> Any:
         if layouts:
             bundle = header[end : -KEY_BYTES if count else None]
             arrays = copy_in(layouts[0], layouts[1], [*parts, bundle])
-        return Decoder(names, arrays).build(node)
+        return Decoder(class_table.received(bytes(names)).forms, arrays).build(node)
     except (MismatchError, MemoryError):
         raise
     except Raised as raised:

@@ -189,6 +189,8 @@ async def test_only_a_cache_or_a_type_hint_is_left_behind(comm):
     assert box.cached
     assert_equal(vars(await looped_back(comm, box)), {"item": 1})
     assert_equal(vars(await looped_back(comm, having(box, cached=2))), {"item": 1, "cached": 2})
+    nameless = dataclasses.make_dataclass("Nameless", [])()
+    assert_equal(vars(await looped_back(comm, having(box, cached=nameless))), {"item": 1})
     too_deep = [nested(150), *[[]] * 20]
     arrived, _ = await looped_back(comm, [having(box, cached=too_deep), 2**70])
     assert_equal(vars(arrived), {"item": 1})
@@ -297,6 +299,7 @@ async def test_what_cannot_be_sent_is_refused_in_the_call_with_its_path(comm):
         (Opaque(), "", "Opaque"),
         (print, "", "builtin_function_or_method"),
         (Local(1), "", "Local"),
+        ([*[Config(0)] * 9, *[Local(1)] * 9], "[9]", "could not find by name"),
         (np.array([None]), "", "dtype"),
         ([*[np.ones(1)] * 9, np.array([None])], "[9]", "dtype"),
         (np.ma.masked_array([1]), "", "mask"),

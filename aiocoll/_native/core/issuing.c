@@ -167,8 +167,11 @@ uint64_t engine_spin_time(const Op *op, Stage until) {
     /* A launch, and a small kernel after it, are soon over whatever the other ranks' cores do. */
     if (engine->backend->has_native_thread && latch_stage(&op->latch) != STAGE_UNMATCHED)
         return (until == STAGE_LAUNCHED || op->input.bytes <= 256 * KIB ? 2 : 1) * CALLER_BUDGET;
-    /* Where cores are shared, most of this time is the other ranks'. */
     Cores cores = engine->options.cores;
+    /* Most labelled calls are for objects, whose sender is late by the time it takes to pack. */
+    if (cores == CORES_OWN && op->call->label)
+        return 2 * CALLER_BUDGET;
+    /* Where cores are shared, most of this time is the other ranks'. */
     return (cores == CORES_NO_USE ? 0 : cores == CORES_SHARED ? 4 : 1) * CALLER_BUDGET;
 }
 

@@ -39,10 +39,8 @@ class CarefulEncoder(Encoder):
         kept = attributes.copy()
         for name, value in attributes.items():
             if type(name) is str and classes.is_derived(kind, name):
-                trial = Encoder(value, self._describe, self._writer)
                 try:
-                    trial._value(value, type(value), depth)
-                    trial.class_table()
+                    Encoder(value, self._describe, self._writer).encode(depth)
                 except Refusal:
                     del kept[name]
         names = list(kept)

@@ -29,6 +29,7 @@ from aiocoll._objects.nodes import (
     PLAIN,
     SEQUENCE_TAGS,
     Node,
+    Raised,
     are_all,
 )
 from aiocoll._objects.pickling import Writer
@@ -105,17 +106,21 @@ class Encoder:
         self.needs_torch = False  # for the classes of arrays
         self._class_numbers: dict[Form, int] = {}
 
-    def encode(self) -> Node:
+    def encode(self, depth: int = 0) -> tuple[Node, ClassTable]:
         whole = self._whole
-        node = self._value(whole, type(whole), 0) or [PLAIN, whole]
-        if self.bytes > MAX_BYTES:
-            raise too_large()
-        # Each byte of a pickle may be a container.
-        if self._containers + self._writer.spent > MAX_CONTAINERS:
-            count_ahead(whole)
-        return node
+        try:
+            node = self._value(whole, type(whole), depth) or [PLAIN, whole]
+            if self.bytes > MAX_BYTES:
+                raise too_large()
+            # Each byte of a pickle may be a container.
+            if self._containers + self._writer.spent > MAX_CONTAINERS:
+                count_ahead(whole)
+        except (LimitError, Raised):
+            self._class_table()  # a class that cannot be sent comes before what its instances hold
+            raise
+        return node, self._class_table()
 
-    def class_table(self) -> ClassTable:
+    def _class_table(self) -> ClassTable:
         if table := class_table.to_send(tuple(self._class_numbers)):
             return table
         raise Refusal(TypeError, "holds a class that other ranks could not find by name")

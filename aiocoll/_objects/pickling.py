@@ -61,6 +61,10 @@ def _is_seen_not_to_suit(container: object, most_levels: int) -> bool:
                 return True
             if kind not in _STRINGS:
                 width += length
+            if kind is dict and length <= _WIDEST_LEVEL:
+                for key in each:  # a dict does not always refer to them
+                    if type(key) is str and len(key) > _MOST_BYTES:
+                        return True
         if not 0 < width <= _WIDEST_LEVEL:
             return False
         level = gc.get_referents(*level)

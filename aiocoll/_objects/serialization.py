@@ -77,7 +77,7 @@ def pack(value: object, sender: Sender) -> tuple[bytes, list[Part]]:
 
 
 def _pack(encoder: Encoder, sender: Sender) -> tuple[bytes, list[Part]]:
-    node, table = encoder.encode(), encoder.class_table()
+    node, table = encoder.encode()
     parts: list[Part] = []
     layouts, needs_torch, tail = None, encoder.needs_torch or table.needs_torch, b""
     if arrays := encoder.arrays:

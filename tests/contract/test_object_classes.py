@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import types
 import uuid
 
 import aiocoll
 from tests.contract.checks import assert_equal, raises
-from tests.contract.objects import looped_back
+from tests.contract.objects import having, looped_back
 from tests.harness import on_ranks
 
 SOURCE = """
@@ -83,3 +84,38 @@ async def test_registering_a_class_applies_to_the_next_object(comm):
         aiocoll.register_type(late.Job, encode=dataclasses.astuple, decode=late.Job)
         with raises(aiocoll.MismatchError, "registered functions"):
             await comm.broadcast_object(None)
+
+
+@dataclasses.dataclass
+class Document:
+    text: str
+
+    @functools.cached_property
+    def index(self):
+        return None
+
+
+class Closed:
+    pass
+
+
+def fail(_):
+    raise OSError("it is closed")
+
+
+aiocoll.register_type(Closed, encode=fail, decode=fail)
+
+
+@on_ranks(1, backends=["shm"])
+async def test_a_class_with_no_name_is_refused_whatever_its_instance_holds(comm):
+    @dataclasses.dataclass(eq=False)
+    class Node:
+        held: object
+
+    cyclic = Node([])
+    cyclic.held += [Node(cyclic) for _ in range(30)]
+    for node in (Node(0), cyclic, Node(Closed())):
+        with raises(TypeError, 'obj["a"] is a', "could not find by name"):
+            comm.send_object({"a": node}, 0)
+        arrived = await looped_back(comm, having(Document("a"), index=node))
+        assert_equal(vars(arrived), {"text": "a"})

@@ -189,8 +189,6 @@ async def test_only_a_cache_or_a_type_hint_is_left_behind(comm):
     assert box.cached
     assert_equal(vars(await looped_back(comm, box)), {"item": 1})
     assert_equal(vars(await looped_back(comm, having(box, cached=2))), {"item": 1, "cached": 2})
-    nameless = dataclasses.make_dataclass("Nameless", [])()
-    assert_equal(vars(await looped_back(comm, having(box, cached=nameless))), {"item": 1})
     too_deep = [nested(150), *[[]] * 20]
     arrived, _ = await looped_back(comm, [having(box, cached=too_deep), 2**70])
     assert_equal(vars(arrived), {"item": 1})

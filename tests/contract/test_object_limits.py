@@ -63,8 +63,9 @@ async def test_pickled_data_counts_towards_the_limits(comm):
         with raises(aiocoll.LimitError, "limit", "containers"):
             comm.send_object(value, 0)
     size = sys.getsizeof(text := "é" * (257 * MIB))
-    with raises(aiocoll.LimitError, "limit", "bytes"):
-        comm.send_object({"text": text}, 0)
+    for value in ({"text": text}, {text: 0}):
+        with raises(aiocoll.LimitError, "limit", "bytes"):
+            comm.send_object(value, 0)
     assert sys.getsizeof(text) == size, "it was encoded, and keeps its UTF-8"
     usual = sys.getrecursionlimit()
     sys.setrecursionlimit(10**6)

@@ -61,6 +61,7 @@ class KvClient:
             answer = await self._wire.receive()
         finally:
             self._tasks.discard(task)
+            self._close_if_unused()
         if not isinstance(answer, KeyValue) or answer.value is None:
             raise WireError("the leader did not answer with a value")
         return answer.value
@@ -72,11 +73,15 @@ class KvClient:
         """Wait until some rank has set `key`."""
         return self._agent.block_on(lambda: self._ask(KeyValue(key, None)))
 
+    def _close_if_unused(self) -> None:
+        """The last request does this too, since `aclose` may be cancelled while it waits."""
+        if self._closed and self._wire and not self._tasks:
+            self._wire.close()
+
     async def aclose(self) -> None:
         self._closed = True
+        self._close_if_unused()
         if tasks := list(self._tasks):
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-        if self._wire:
-            self._wire.close()

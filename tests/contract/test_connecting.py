@@ -14,6 +14,8 @@ import pytest
 
 import aiocoll
 from aiocoll._control import rendezvous
+from aiocoll._control.kv_store import KvClient
+from aiocoll._control.messages import KeyValue
 from tests.contract.checks import (
     assert_equal,
     assert_filled,
@@ -176,6 +178,36 @@ async def cancel_at_every_stage(rank):
 @pytest.mark.parametrize("loop", ["asyncio", "trio"])
 def test_connect_may_be_cancelled_at_any_stage(ranks, loop):
     ranks.run(cancel_at_every_stage, 1, loop=loop, connect=False)
+
+
+async def cancel_while_giving_up(rank):
+    """As when a rank has heard of its peer's cancellation just before its own."""
+    ask, aclose, waiting = KvClient._ask, KvClient.aclose, []
+
+    async def wait_in_vain(client, pair):
+        if pair.value is None:
+            waiting.append(client)
+            pair = KeyValue("never set", None)
+        return await ask(client, pair)
+
+    async def be_cancelled_again(client):
+        asyncio.current_task().cancel()
+        await aclose(client)
+
+    async def connect():
+        await aiocoll.connect_all(range(2))
+
+    with mock.patch.multiple(KvClient, _ask=wait_in_vain, aclose=be_cancelled_again):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(connect)
+            await until(lambda: waiting)
+            tasks.cancel_scope.cancel()
+    await until(lambda: all(client._wire.socket.fileno() == -1 for client in waiting))
+
+
+@pytest.mark.parametrize("backend", [each for each in backends() if each in ("ucx", "gloo")])
+def test_a_connect_that_is_cancelled_while_it_gives_up_closes_its_sockets(backend):
+    pool_for(backend).run(cancel_while_giving_up, 1, connect=False)
 
 
 def usable_devices(count):
